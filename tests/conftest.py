@@ -59,3 +59,9 @@ def cli(monkeypatch, capsys):
         return SimpleNamespace(code=stop.value.code, stdout=stdout, stderr=stderr)
 
     return run
+
+
+@pytest.fixture(scope="session")
+def tracer():
+    if sys.platform != "linux":
+        pytest.skip("tracing needs Linux")

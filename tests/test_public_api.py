@@ -89,8 +89,8 @@ class Absent:
             raise ModuleNotFoundError(name, name=name)
 sys.modules.pop("fcntl", None)
 sys.meta_path.insert(0, Absent)
-import sidelight.testing, sidelight.sampling, sidelight.gemm, sidelight.report.page
-import sidelight.checks.endpoint_audit, sidelight.checks.capture_audit, sidelight.proxy.launch
+import sidelight.testing, sidelight.sampling, sidelight.gemm, sidelight.report.page.document
+import sidelight.checks.endpoint.audit, sidelight.checks.capture.audit, sidelight.proxy.launch
 from sidelight.checks import registry
 [registry.lookup(name) for name in registry.NAMES]
 """

@@ -13,12 +13,12 @@ import numpy as np
 from guidance import instrument
 
 from sidelight.errors import SidelightError
-from sidelight.gemm._account import account, product_rows
-from sidelight.gemm._infer import Public, infer
-from sidelight.gemm._observers import observe
-from sidelight.gemm._priors import Priors
-from sidelight.gemm._prose import describe
-from sidelight.gemm._trace import MEASURED, Trace
+from sidelight.gemm.search.inference import Public, infer
+from sidelight.gemm.search.priors import Priors
+from sidelight.gemm.simulated_observers import observe
+from sidelight.gemm.summary import account, product_rows
+from sidelight.gemm.summary_text import describe
+from sidelight.gemm.trace import MEASURED, Trace
 
 SEED = (Path(__file__).parents[2] / "tests/formats/trace-1.json").read_bytes()
 COLUMNS = ("routine", "library", "thread", "start_ns", "duration_ns")

@@ -12,10 +12,10 @@ import atheris
 from guidance import instrument
 
 from sidelight.errors import SidelightError
-from sidelight.stream.capture import read_captures
+from sidelight.stream.capture.reader import read_captures
 
 sys.path.insert(0, str(Path(__file__).parents[2]))
-from tests.stream.captures import COOKED_2, VLAN, conversation, pcap, pcapng
+from testbed.captures import COOKED_2, VLAN, conversation, pcap, pcapng
 
 CORPUS = Path(__file__).parents[1] / "out" / "fuzz" / "capture"
 

@@ -19,11 +19,11 @@ import numpy as np
 from guidance import instrument
 
 from sidelight.errors import SidelightError
-from sidelight.nucleus import fitting, matching
-from sidelight.nucleus.calibration import CALIBRATION, shipped_calibrations
-from sidelight.nucleus.index import MANIFEST, Index
-from sidelight.nucleus.runners import in_turn
-from sidelight.nucleus.shard import Label
+from sidelight.nucleus.index.manifest import MANIFEST, Index
+from sidelight.nucleus.index.runners import in_turn
+from sidelight.nucleus.index.shard import Label
+from sidelight.nucleus.match import fitting, matching
+from sidelight.nucleus.match.calibration import CALIBRATION, shipped_calibrations
 
 SHARD = "shard-000001.bin"
 SIZES = np.random.default_rng(0).integers(1, 3000, 90)

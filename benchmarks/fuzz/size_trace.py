@@ -16,12 +16,12 @@ import numpy as np
 from guidance import instrument
 
 from sidelight.errors import SidelightError
-from sidelight.nucleus import fitting, matching
-from sidelight.nucleus.calibration import shipped_calibrations
-from sidelight.nucleus.index import Index
-from sidelight.nucleus.runners import in_turn
-from sidelight.nucleus.shard import Label
-from sidelight.nucleus.trace import TraceFile
+from sidelight.nucleus.index.manifest import Index
+from sidelight.nucleus.index.runners import in_turn
+from sidelight.nucleus.index.shard import Label
+from sidelight.nucleus.match import fitting, matching
+from sidelight.nucleus.match.calibration import shipped_calibrations
+from sidelight.nucleus.match.trace import TraceFile
 
 SIZES = np.random.default_rng(0).integers(1, 3000, 120)
 FIELDS = ["version", "model", "top_p", "p", "weights", "tokenizer", "sizes", "Sizes", "measured"]

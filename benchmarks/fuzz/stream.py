@@ -15,9 +15,9 @@ from tempfile import TemporaryDirectory
 import atheris
 from guidance import instrument
 
-from sidelight import sse
-from sidelight.proxy.profiles import PROFILES
-from sidelight.proxy.replay import replay
+from sidelight.protocols import sse
+from sidelight.proxy.shaping.profiles import PROFILES
+from sidelight.proxy.shaping.replay import replay
 
 ODD_VALUES = [None, True, 0, -1, 2**70, 1.5, "", "a", "\ud83d", "\u2028", [], [{}], [None], {}]
 KEYS = """choices delta index text content reasoning tool_calls function function_call arguments id

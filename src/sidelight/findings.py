@@ -16,9 +16,9 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from sidelight import __version__
-from sidelight._files import MIB
-from sidelight._versioned import read_json, refuse_newer, validated
 from sidelight.errors import SidelightError
+from sidelight.files.disk import MIB
+from sidelight.files.versions import read_json, refuse_newer, validated
 from sidelight.stats import Comparison
 
 SCHEMA = 1

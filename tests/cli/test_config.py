@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 import typer
 
-from sidelight.cli import _config, build_app
+from sidelight.cli import build_app, config
 from sidelight.errors import SidelightError
 
 VERSION_1 = Path(__file__).parents[1] / "formats" / "config-1.toml"
@@ -124,12 +124,12 @@ def test_another_commands_table_is_no_obstacle():
 
 
 def test_the_options_called_safe_exist():
-    assert _config._options(ROOT).keys() >= _config._SAFE_EVERYWHERE
-    for command, keys in _config._SAFE_IN.items():
+    assert config._options(ROOT).keys() >= config._SAFE_EVERYWHERE
+    for command, keys in config._SAFE_IN.items():
         found = ROOT
         for name in command.split():
             found = found.commands[name]
-        assert _config._options(found).keys() >= keys
+        assert config._options(found).keys() >= keys
 
 
 @pytest.mark.parametrize(

@@ -5,12 +5,6 @@ from pathlib import Path
 import pytest
 
 
-@pytest.fixture(scope="session")
-def tracer():
-    if sys.platform != "linux":
-        pytest.skip("tracing needs Linux")
-
-
 @pytest.fixture
 def traced(cli, tmp_path, monkeypatch, tracer):
     """Trace a Python program on one thread. Returns the run, with the trace's path in `.trace`."""

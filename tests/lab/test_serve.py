@@ -22,7 +22,7 @@ QUESTION = [{"role": "user", "content": "Is the capital of the United Kingdom Lo
 
 @pytest.fixture(scope="module")
 def plain_answer():
-    from sidelight._models import load_causal
+    from sidelight.files.models import load_causal
 
     model, tokenizer = load_causal(SMALL_MODEL)
     prompt = tokenizer.apply_chat_template(

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from sidelight.nucleus.index import Index
-from sidelight.nucleus.shard import Label
-from sidelight.nucleus.source import Source
+from sidelight.nucleus.index.manifest import Index
+from sidelight.nucleus.index.shard import Label
+from sidelight.nucleus.sizes.source import Source
 
 SOURCE = Source(model="made-up", weights="w", tokenizer="t", top_p=0.9, window=64)
 

@@ -3,7 +3,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from sidelight.nucleus.divergence import diverging
+from sidelight.nucleus.samplers.divergence import diverging
 from sidelight.probes.valgrind_records import Function, Instruction, input_uses, instruction_counts
 
 DUMP = """events: Ir

@@ -6,7 +6,7 @@ import pytest
 
 from sidelight.lab import LabSettings
 from sidelight.proxy import launch
-from sidelight.proxy.engines import ENGINES
+from sidelight.proxy.policy.engine_finder import ENGINES
 from tests.lab.engines import running
 from tests.proxy.mock_upstream import QUICK
 

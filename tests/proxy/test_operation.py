@@ -11,8 +11,8 @@ import time
 import httpx
 import pytest
 
-from sidelight.proxy.admission import Admission
 from sidelight.proxy.launch import running
+from sidelight.proxy.policy.admission import Admission
 from tests.proxy.mock_upstream import (
     DIE,
     DONE,

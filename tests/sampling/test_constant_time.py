@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from sidelight.sampling import _cpu, _top_p
+from sidelight.sampling import _top_p, cpu
 from tests.sampling.reference import assert_kept
 
 NATIVE = Path(__file__).parents[2] / "native" / "sampling"
@@ -51,7 +51,7 @@ def under_memcheck(*command):
 def test_no_branch_or_address_depends_on_tainted_logits(build, command):
     run = under_memcheck(build(command), "taint")
     assert (run.returncode, run.stderr) == (0, "")
-    assert run.stdout.split() == [path for path in _cpu.PATHS if path != "avx512"]
+    assert run.stdout.split() == [path for path in cpu.PATHS if path != "avx512"]
 
 
 @pytest.mark.parametrize("command", BUILDS)
@@ -85,7 +85,7 @@ def test_the_installed_kernel_has_no_masked_or_gathered_memory_access():
     assert [line for line in listing.splitlines() if masked_memory.search(line)] == []
 
 
-@pytest.mark.skipif("neon" in _cpu.PATHS, reason="the other tests run NEON natively")
+@pytest.mark.skipif("neon" in cpu.PATHS, reason="the other tests run NEON natively")
 def test_the_neon_path_equals_the_reference_under_emulation(build):
     rng = np.random.default_rng(0)
     rows = (rng.normal(size=(40, 5003)) * rng.uniform(0, 5, (40, 1))).astype(np.float32)

@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 import torch
 
-from sidelight._models import DEFAULT_MODEL, load_causal
-from sidelight.nucleus.sizes import encode, logit_rows
-from sidelight.sampling import ConstantTimeTopP, _cpu, _device, top_p_filter
-from sidelight.sampling._request import draw_request
+from sidelight.files.models import DEFAULT_MODEL, load_causal
+from sidelight.nucleus.sizes.forward_pass import encode, logit_rows
+from sidelight.sampling import ConstantTimeTopP, cpu, device, top_p_filter
+from sidelight.sampling.request import draw_request
 from tests.sampling.reference import assert_kept, mass_before
 
 
@@ -24,8 +24,8 @@ def test_real_rows_equal_the_reference_on_every_path(distilgpt2, shared_data, mo
         for row in block.numpy():
             p = (0.9, 0.5, 0.99, 0.95)[checked % 4]
             before = mass_before(row.astype(np.float64))
-            for path in range(len(_cpu.PATHS)):
-                monkeypatch.setattr(_cpu, "path", path)
+            for path in range(len(cpu.PATHS)):
+                monkeypatch.setattr(cpu, "path", path)
                 assert_kept(row, p, np.isfinite(top_p_filter(row, p)), before)
             checked += 1
     assert checked == rows
@@ -71,5 +71,5 @@ def test_the_processor_refuses_bad_settings_at_once():
 def test_the_accelerator_path_never_reads_a_value_back():
     """A meta tensor has no values, so any wait for the device would raise."""
     logits = torch.empty(4, 1000, device="meta", dtype=torch.bfloat16)
-    tokens = _device.without_sync(logits, draw_request(logits, 0.9, 0.8, 40, 0))
+    tokens = device.without_sync(logits, draw_request(logits, 0.9, 0.8, 40, 0))
     assert (tokens.device.type, tokens.shape) == ("meta", (4,))

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sidelight._durations import read_durations
+from sidelight.files.durations import read_durations
 from sidelight.stats import MinEffect, Plan, compare, compare_live, interleave
 
 

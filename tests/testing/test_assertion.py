@@ -108,7 +108,7 @@ def test_the_plugin_sets_budget_and_seed_and_saves_each_result(pytester, monkeyp
             assert_constant_time(abs, lambda: 1, lambda: 1, min_effect=1e-15, alpha=1e-9)
     """)
     options = ["--sidelight-seed=5", "--sidelight-seconds=1e-6", "--sidelight-out=saved"]
-    run = pytester.runpytest("-p", "sidelight._pytest_plugin", *options)
+    run = pytester.runpytest("-p", "sidelight.testing.pytest_plugin", *options)
     run.assert_outcomes(failed=2)
     run.stdout.fnmatch_lines(["*not constant-time*seed 5*", "*inconclusive after seconds=1e-06*"])
     results = [Result.load(path) for path in sorted((pytester.path / "saved").iterdir())]

@@ -21,5 +21,7 @@ NAMES = (
 
 
 def lookup(name: str) -> Check:
-    check: Check = import_module(f"sidelight.checks.{name.replace('-', '_')}").CHECK
+    audit = {"timings": "timings", "gemm": "model", "sampler": "sampler", "nucleus": "sampler"}
+    folder = audit.get(name.partition("-")[0], "endpoint")
+    check: Check = import_module(f"sidelight.checks.{folder}.{name.replace('-', '_')}").CHECK
     return check

@@ -57,8 +57,8 @@ def _root(
 def _configure(context: typer.Context, named: Path | None) -> None:
     path = named or next((path for path in _CONFIG_FILES if path.is_file()), None)
     if path and not context.resilient_parsing:  # completion must neither fail nor print
-        from sidelight.cli._config import apply
-        from sidelight.cli._config_file import read_config
+        from sidelight.cli.config import apply
+        from sidelight.cli.config_file import read_config
 
         apply(read_config(path, named=named is not None), context)
 
@@ -99,7 +99,7 @@ def build_app() -> typer.Typer:
         app.add_typer(parents[group], name=group)
     for path in _COMMANDS:
         group, _, name = path.rpartition(" ")
-        module = f"sidelight.cli.{path.replace(' ', '_')}"
+        module = f"sidelight.cli.{path.replace(' ', '.')}"
         parents[group].command(name, cls=cls)(import_module(module).command)
     return app
 

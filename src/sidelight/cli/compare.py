@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from sidelight.cli._output import FailOn, Format, Out, emit
+from sidelight.cli.output import FailOn, Format, Out, emit
 
 
 def command(
@@ -16,8 +16,8 @@ def command(
     """Say which leaks were fixed, which are new and which remain."""
     from sidelight.findings import Result
     from sidelight.report.comparison import compare_results
+    from sidelight.report.formats.text import render_comparison
     from sidelight.report.gate import Gate
-    from sidelight.report.text import render_comparison
 
     difference = compare_results(Result.load(before), Result.load(after))
     emit(difference.as_json(), render_comparison(difference), output_format, out)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from sidelight.cli._output import Format, Seed, emit
+from sidelight.cli.output import Format, Seed, emit
 from sidelight.errors import SidelightError, require_extra
 
 if TYPE_CHECKING:
@@ -36,10 +36,10 @@ def command(
     if unknown := set(named) - set(_FAMILIES):
         raise SidelightError(f'--family: "{min(unknown)}" is not one of {", ".join(_FAMILIES)}')
     require_extra("models", "torch", "transformers")
-    from sidelight._files import write_atomic
-    from sidelight._progress import note
-    from sidelight.report.page import Pair, render
+    from sidelight.files.disk import write_atomic
+    from sidelight.report.page.document import Pair, render
     from sidelight.stats import Plan
+    from sidelight.terminal import note
 
     out.mkdir(parents=True, exist_ok=True)
     plan = Plan(seed=secrets.randbits(32) if seed is None else seed)
@@ -67,7 +67,7 @@ def _text(loops: "list[Loop]", report: Path) -> "RenderableType":
     from rich.console import Group
     from rich.table import Table
 
-    from sidelight.report.text import plain, verdict_text
+    from sidelight.report.formats.text import plain, verdict_text
 
     parts: list[RenderableType] = []
     table = Table("Family", "Check", "Before", "After", box=box.SIMPLE_HEAD)

@@ -94,9 +94,9 @@ def command(
     Cache salts are keyed by SIDELIGHT_PROXY_SECRET, or by a new secret at each start.
     """
     from sidelight.proxy import options
+    from sidelight.proxy.http.upstream import Origin
     from sidelight.proxy.server import Listener, serve
     from sidelight.proxy.settings import Settings
-    from sidelight.proxy.upstream import Origin
 
     settings = Settings(
         origin=Origin.parse(upstream),

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from sidelight.cli._output import Baseline, FailOn
+from sidelight.cli.output import Baseline, FailOn
 from sidelight.errors import SidelightError
 
 _MOST_RESULTS, _MOST_MIB = 100, 256
@@ -32,11 +32,12 @@ def command(
     fail_on: FailOn = "info",
 ) -> None:
     """Draw saved results as one HTML page that needs no network."""
-    from sidelight._files import write_atomic
-    from sidelight._progress import note
+    from sidelight.files.disk import write_atomic
     from sidelight.findings import Result
-    from sidelight.report import junit, page, sarif
+    from sidelight.report.formats import junit, sarif
     from sidelight.report.gate import Gate
+    from sidelight.report.page import document
+    from sidelight.terminal import note
 
     _check_files(results, out)
     groups = _two_at_a_time(results) if pairs else _paired_by_name(results)
@@ -46,7 +47,9 @@ def command(
         if render := {".sarif": sarif.render, ".xml": junit.render}.get(path.suffix.lower()):
             content = render([audit[-1] for audit in audits], gate)
         else:
-            content = page.render([(one[0], one[1] if one[1:] else None) for one in audits], gate)
+            content = document.render(
+                [(one[0], one[1] if one[1:] else None) for one in audits], gate
+            )
         write_atomic(path, content + "\n")
         note(f"Wrote {path}")
     if [len(audit) for audit in audits] == [1, 1] and len({a.target.kind for (a,) in audits}) == 1:

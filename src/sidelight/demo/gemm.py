@@ -1,11 +1,11 @@
 """A language model's architecture, read from its matrix multiplies and then hidden by tiles."""
 
-from sidelight._models import DEFAULT_MODEL
-from sidelight.checks.gemm_shape import gemm_shape
+from sidelight.checks.model.gemm_shape import gemm_shape
 from sidelight.demo import Loop
+from sidelight.files.models import DEFAULT_MODEL
 from sidelight.findings import Result, Target
-from sidelight.gemm._priors import Priors
-from sidelight.gemm._subjects import Setup, trace_model
+from sidelight.gemm.model_tracing import Setup, trace_model
+from sidelight.gemm.search.priors import Priors
 from sidelight.stats import Plan
 
 _TOKENS = 192  # with 128, MKL on Intel CPUs packs none of this model's layers

@@ -2,15 +2,15 @@
 
 import numpy as np
 
-from sidelight._models import DEFAULT_MODEL
-from sidelight._progress import note
-from sidelight.checks.sampler_audit import audit_sampler
+from sidelight.checks.sampler.audit import audit_sampler
 from sidelight.demo import Loop, plain_sampler
-from sidelight.nucleus.llama_sampler import find_libllama
-from sidelight.nucleus.sample_text import text_rows
-from sidelight.nucleus.samplers import Rows, SamplerSpec
-from sidelight.nucleus.timing import Bench
+from sidelight.files.models import DEFAULT_MODEL
+from sidelight.nucleus.samplers.adapters import Rows, SamplerSpec
+from sidelight.nucleus.samplers.llama_cpp import find_libllama
+from sidelight.nucleus.samplers.sample_text import text_rows
+from sidelight.nucleus.samplers.timing import Bench
 from sidelight.stats import Plan
+from sidelight.terminal import note
 
 _BUDGET_S = 10.0
 _COST_ROWS = 128

@@ -3,15 +3,15 @@
 import secrets
 from dataclasses import replace
 
-from sidelight.checks.endpoint_audit import audit_endpoint
+from sidelight.checks.endpoint.audit import audit_endpoint
 from sidelight.demo import Loop
 from sidelight.findings import Result
 from sidelight.lab import LabSettings, serve
 from sidelight.proxy.launch import running
 from sidelight.stats import Plan
-from sidelight.stream.endpoint import Endpoint
+from sidelight.stream.client.endpoint import Endpoint
+from sidelight.stream.client.workload import WORKLOADS
 from sidelight.stream.records import Reply
-from sidelight.stream.workload import WORKLOADS
 
 # The audit's answers are a few tokens long, and `balanced` would make each last most of a second.
 _BUCKETS = ("--start-buckets", "160x2", "--end-buckets", "80x1.5")

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from sidelight.gemm._harden import harden
+    from sidelight.gemm.hardening.wrapper import harden
 
 __all__ = ["harden"]
 
@@ -15,6 +15,6 @@ def __getattr__(name: str) -> Any:
     from sidelight.errors import require_extra
 
     require_extra("models", "torch")
-    from sidelight.gemm._harden import harden
+    from sidelight.gemm.hardening.wrapper import harden
 
     return harden

@@ -7,10 +7,10 @@ import re
 from pathlib import Path
 from typing import Any
 
-from sidelight._files import replacing
-from sidelight._models import load_pretrained
-from sidelight._progress import note
 from sidelight.errors import SidelightError, require_extra
+from sidelight.files.disk import replacing
+from sidelight.files.models import load_pretrained
+from sidelight.terminal import note
 
 # Part of every cached file's name, so a change to the conversion never meets an old file.
 CONVERSION_VERSION = 1

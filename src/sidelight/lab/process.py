@@ -111,7 +111,7 @@ def _launch(settings: LabSettings, host: str, port: int) -> tuple[list[str], dic
         keys = {"LLAMA_API_KEY": ",".join(settings.api_keys)} if settings.api_keys else {}
         return llama_cpp.command_line(settings, host, port), environment | keys
     require_extra("models", "torch", "transformers")
-    command = [sys.executable, "-P", "-m", "sidelight.lab.builtin", host, str(port)]
+    command = [sys.executable, "-P", "-m", "sidelight.lab.builtin.server", host, str(port)]
     return command, environment | {"SIDELIGHT_LAB_SETTINGS": json.dumps(asdict(settings))}
 
 

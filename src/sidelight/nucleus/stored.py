@@ -5,9 +5,9 @@ from typing import ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict
 
-from sidelight._files import write_atomic
-from sidelight._versioned import read_json, refuse_newer, validated
 from sidelight.errors import SidelightError
+from sidelight.files.disk import write_atomic
+from sidelight.files.versions import read_json, refuse_newer, validated
 
 
 class Record(BaseModel):

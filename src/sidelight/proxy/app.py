@@ -11,17 +11,18 @@ from starlette.responses import JSONResponse
 from starlette.routing import Route as Path
 from starlette.types import Receive, Scope, Send
 
-from sidelight.proxy import delivery, headers
-from sidelight.proxy.admission import Admission
+from sidelight.protocols.wire_json import error_body
+from sidelight.proxy import delivery
 from sidelight.proxy.delivery import Client
-from sidelight.proxy.incoming import Incoming, Refusal, read_body
+from sidelight.proxy.http import headers
+from sidelight.proxy.http.incoming import Incoming, Refusal, read_body
+from sidelight.proxy.http.reply import UpstreamError
+from sidelight.proxy.http.upstream import Upstream
 from sidelight.proxy.metrics import Metrics
+from sidelight.proxy.policy.admission import Admission
+from sidelight.proxy.policy.routes import Route, Routes
 from sidelight.proxy.relay import Relay
-from sidelight.proxy.reply import UpstreamError
-from sidelight.proxy.routes import Route, Routes
 from sidelight.proxy.settings import Settings
-from sidelight.proxy.upstream import Upstream
-from sidelight.proxy.wire_json import error_body
 
 log = logging.getLogger("sidelight.proxy")
 

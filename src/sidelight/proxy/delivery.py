@@ -6,13 +6,13 @@ from itertools import count
 
 from starlette.types import Send
 
-from sidelight.proxy import headers
-from sidelight.proxy.admission import Admission
-from sidelight.proxy.answer import Answer, Piece, encode
+from sidelight.proxy.http import headers
+from sidelight.proxy.http.reply import Headers, Reply, UpstreamError
 from sidelight.proxy.metrics import Metrics
-from sidelight.proxy.pacing import Pacer
-from sidelight.proxy.reply import Headers, Reply, UpstreamError
-from sidelight.proxy.shaper import READ_BYTES_A_TICK, Shaper
+from sidelight.proxy.policy.admission import Admission
+from sidelight.proxy.shaping.answer import Answer, Piece, encode
+from sidelight.proxy.shaping.pacing import Pacer
+from sidelight.proxy.shaping.shaper import READ_BYTES_A_TICK, Shaper
 
 
 class Client:

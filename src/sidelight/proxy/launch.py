@@ -14,8 +14,8 @@ from tempfile import TemporaryDirectory
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
-from sidelight._files import read_text
 from sidelight.errors import SidelightError
+from sidelight.files.disk import read_text
 
 _START_S = 60
 

@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 
 from sidelight.errors import SidelightError
-from sidelight.proxy.profiles import PROFILES, Buckets, Profile
+from sidelight.proxy.shaping.profiles import PROFILES, Buckets, Profile
 
 _NUMBER = r"(\d{1,7}(?:\.\d+)?)"
 _SHORTEST_SECRET = 16

@@ -5,22 +5,22 @@ import random
 import time
 from contextlib import closing
 
-from sidelight.proxy import headers
-from sidelight.proxy.admission import Admission
-from sidelight.proxy.alerts import ACCEPTANCE, SWEEP_VARIANTS, Alerts, sketch
-from sidelight.proxy.answer import Answer
-from sidelight.proxy.counters import Drafts, drafts_in, remove_counters
+from sidelight.protocols.counters import Drafts, drafts_in, remove_counters
+from sidelight.protocols.wire_json import dump, error_body, load_object
 from sidelight.proxy.delivery import Client, Shaped, Unshaped
-from sidelight.proxy.engines import EngineFinder
-from sidelight.proxy.incoming import Incoming, Refusal
+from sidelight.proxy.http import headers
+from sidelight.proxy.http.incoming import Incoming, Refusal
+from sidelight.proxy.http.reply import Reply, UpstreamError
+from sidelight.proxy.http.upstream import Upstream
 from sidelight.proxy.metrics import Metrics
-from sidelight.proxy.pacing import Metronome, Pacer
-from sidelight.proxy.reply import Reply, UpstreamError
-from sidelight.proxy.routes import Route, frame_scale
+from sidelight.proxy.policy.admission import Admission
+from sidelight.proxy.policy.alerts import ACCEPTANCE, SWEEP_VARIANTS, Alerts, sketch
+from sidelight.proxy.policy.engine_finder import EngineFinder
+from sidelight.proxy.policy.routes import Route, frame_scale
+from sidelight.proxy.policy.tenants import KEY_HEADERS, Tenant, cap_draft_window, identify, isolate
 from sidelight.proxy.settings import Settings
-from sidelight.proxy.tenants import KEY_HEADERS, Tenant, cap_draft_window, identify, isolate
-from sidelight.proxy.upstream import Upstream
-from sidelight.proxy.wire_json import dump, error_body, load_object
+from sidelight.proxy.shaping.answer import Answer
+from sidelight.proxy.shaping.pacing import Metronome, Pacer
 
 log = logging.getLogger("sidelight.proxy")
 

@@ -20,7 +20,7 @@ from uvicorn.supervisors import Multiprocess
 
 from sidelight.errors import SidelightError
 from sidelight.proxy.app import create_app
-from sidelight.proxy.connection import MAX_HEAD_BYTES, Connection
+from sidelight.proxy.http.connection import MAX_HEAD_BYTES, Connection
 from sidelight.proxy.metrics import Metrics
 from sidelight.proxy.settings import Settings
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from sidelight.proxy.profiles import Profile
-from sidelight.proxy.upstream import Origin
+from sidelight.proxy.http.upstream import Origin
+from sidelight.proxy.shaping.profiles import Profile
 
 
 @dataclass(frozen=True)

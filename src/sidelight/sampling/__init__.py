@@ -4,7 +4,7 @@ A token is kept when the probability of the tokens ranked before it is below `p`
 index. The best token is always kept, and `p = 1` keeps every finite logit. See docs/sampler.md.
 """
 
-from sidelight.sampling._functions import nucleus_sizes, sample_top_p, top_p_filter
-from sidelight.sampling._processor import ConstantTimeTopP
+from sidelight.sampling.functions import nucleus_sizes, sample_top_p, top_p_filter
+from sidelight.sampling.processor import ConstantTimeTopP
 
 __all__ = ["ConstantTimeTopP", "nucleus_sizes", "sample_top_p", "top_p_filter"]

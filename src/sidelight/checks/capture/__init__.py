@@ -1,0 +1,1 @@
+"""`audit capture`: the stream checks that need no live server."""

@@ -1,0 +1,1 @@
+"""`audit endpoint`: what a live server gives away."""

@@ -1,0 +1,99 @@
+"""topic: do sizes and gaps tell two sets of prompts apart?"""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from sidelight.findings import Check, Finding, Quantity, Verdict
+from sidelight.stats import Plan
+from sidelight.stream.advice import fix_for
+from sidelight.stream.client.endpoint import Endpoint
+from sidelight.stream.client.workload import Cost, Workload
+from sidelight.stream.records import Trace, stored
+
+CHECK = Check(
+    name="topic",
+    question="Do sizes and gaps tell two sets of prompts apart?",
+    observer="network",
+    severity="high",
+    fix=fix_for("topic"),
+)
+
+MIN_GAIN = 0.3
+MIN_GROUPS = 5
+MAX_TRACES = 5000
+_UNIT = "AUPRC above chance"
+
+
+def cost(workload: Workload) -> Cost:
+    asked = [prompt for prompts in workload.topics.values() for prompt in prompts]
+    prompt_tokens = sum(len(prompt) // 3 + 1 for prompt in asked)
+    return Cost(len(asked), prompt_tokens, len(asked) * workload.natural_tokens)
+
+
+def topic(endpoint: Endpoint, plan: Plan, workload: Workload) -> Finding:
+    """Ask every prompt once, in random order, and classify what the network saw."""
+    asked = [(label, prompt) for label, prompts in workload.topics.items() for prompt in prompts]
+    traces = []
+    for index in plan.rng("topic order").permutation(len(asked)):
+        label, prompt = asked[index]
+        reply = endpoint.generate(prompt, max_tokens=workload.natural_tokens, temperature=1.0)
+        traces.append(reply.trace(label, group=str(index)))
+    return topic_in_capture(traces, plan)
+
+
+def topic_in_capture(traces: Sequence[Trace], plan: Plan) -> Finding:
+    rng = plan.rng(CHECK.name)
+    traces = [trace for trace in traces if trace.label is not None]
+    labelled = len(traces)
+    if labelled > MAX_TRACES:
+        traces = [traces[index] for index in rng.choice(labelled, MAX_TRACES, replace=False)]
+    groups = Counter(label for label, _ in {(t.label, t.group or id(t)) for t in traces})
+    if len(groups) != 2:
+        return CHECK.skipped(f"Two classes of answers are needed, and there are {len(groups)}.")
+    if min(groups.values()) < MIN_GROUPS:
+        return CHECK.skipped(
+            f"Each class needs {MIN_GROUPS} groups to hold out, and one has {min(groups.values())}."
+        )
+
+    from sidelight.stream.analysis.classifier import (
+        separate,  # scikit-learn takes a second to import
+    )
+
+    found = separate(traces, rng)
+    reach = found.detectable(plan.alpha)
+    least = plan.min_effect.at(1.0) if plan.min_effect else MIN_GAIN
+    low, high = found.interval
+    score = (
+        f'"{found.positive}" is picked out with AUPRC {found.auprc:.2f} (95% interval {low:.2f} to '
+        f"{high:.2f}) on held-out groups; chance is {found.chance:.2f}."
+    )
+    verdict: Verdict
+    if found.p_value <= plan.alpha:
+        verdict, summary = "leak", f"Sizes and gaps tell the two sets apart: {score}"
+    elif reach is not None and reach <= least and low <= found.chance:
+        verdict, summary = "clear", f"Sizes and gaps do not tell the two sets apart: {score}"
+    else:
+        verdict, summary = "inconclusive", f"More prompts are needed to tell: {score}"
+    return CHECK.finding(
+        verdict,
+        summary,
+        p_value=found.p_value,
+        effect=Quantity(value=max(0.0, found.auprc - found.chance), unit=_UNIT),
+        detectable=None if reach is None else Quantity(value=reach, unit=_UNIT),
+        samples=len(traces),
+        details={
+            "positive_class": found.positive,
+            "auprc": found.auprc,
+            "auprc_interval": [low, high],
+            "chance": found.chance,
+            "roc_auc": found.auc,
+            "groups": dict(sorted(groups.items(), key=str)),
+            "labelled_answers": labelled,
+        },
+        raw={
+            "classes": [trace.label for trace in traces],
+            "groups": [trace.group for trace in traces],
+            "scores": found.scores.round(4).tolist(),
+            **stored(traces),
+        },
+    )

@@ -1,0 +1,1 @@
+"""`audit model`: what a model's matrix multiplies give away."""

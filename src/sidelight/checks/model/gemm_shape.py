@@ -1,0 +1,124 @@
+"""gemm-shape: how far do the loop counts of a model's matrix multiplies narrow its architecture?"""
+
+from collections.abc import Sequence
+from statistics import median
+from typing import Any
+
+from sidelight.findings import Check, Evidence, Finding, Quantity, Verdict
+from sidelight.gemm.model_tracing import Subject
+from sidelight.gemm.search.inference import Inference, infer, long_gaps
+from sidelight.gemm.search.priors import Priors
+from sidelight.gemm.search.scoring import score
+from sidelight.gemm.summary import account, count_text, product_rows, ranking_rows
+from sidelight.gemm.verification import Case, Engine, verify
+
+CHECK = Check(
+    name="gemm-shape",
+    question="How far do loop counts narrow the architecture?",
+    observer="co-resident",
+    severity="medium",
+    evidence="traced",
+    fix="Serve sidelight.gemm.harden(model, budget=...), or share no cache with other tenants.",
+)
+
+_STORED_PRODUCTS = 4096
+
+
+def gemm_shape(
+    subject: Subject, priors: Priors, *, top: int = 8, verified: bool = False
+) -> Finding:
+    inference = infer(subject.trace, priors, subject.public, top=top, hardened=subject.hardened)
+    ranked = [candidate.architecture for candidate in inference.best]
+    details = account(inference, priors)
+    if verified and ranked:
+        engine: Engine = "numpy" if subject.replayed else "torch"
+        [ranking] = verify([Case(ranked, inference.clues)], engine, subject.python)
+        ranked = [entry.architecture for entry in ranking]
+        details["verification"] = ranking_rows(ranking, inference)
+    details |= {
+        "layers": ranked[0].layers() if ranked else [],
+        "observer": subject.trace.observer,
+        "replayed": subject.replayed,
+        "hardened": subject.hardened,
+        "budget": subject.budget,
+        "long_gaps": long_gaps(inference) if subject.hardened and inference.clues else None,
+        "pass_s": median(end - start for start, end in subject.trace.passes) / 1e9,
+        # The truth is first read here, when the inference is over.
+        "score": score(inference, ranked, subject.truth, priors, subject.public),
+    }
+    verdict, summary = _conclusion(inference, subject, details["score"])
+    narrowed = details["score"]["among_candidates"]
+    evidence: Evidence = "traced" if subject.trace.observer == "traced" else "simulated"
+    return CHECK.finding(
+        verdict,
+        summary + " The products were replayed on NumPy's BLAS." * subject.replayed,
+        evidence=evidence,
+        effect=Quantity(value=inference.bits, unit="bits") if narrowed else None,
+        detectable=Quantity(value=1, unit="product unlike the rest")
+        if verdict == "clear"
+        else None,
+        samples=len(subject.trace.events),
+        details=details,
+        raw={
+            "products": product_rows([clue.product for clue in inference.clues[:_STORED_PRODUCTS]]),
+            "truth": subject.truth.products[:_STORED_PRODUCTS],
+            "best": ranked[0].products()[:_STORED_PRODUCTS] if ranked else [],
+        },
+    )
+
+
+def _conclusion(
+    inference: Inference, subject: Subject, scored: dict[str, Any]
+) -> tuple[Verdict, str]:
+    if subject.hardened and inference.uniform:
+        if unknown := [library for library in subject.trace.libraries if not library.blocking]:
+            return "inconclusive", (
+                f"Every traced product is the same tile, but {unknown[0]} is an unknown build, "
+                "which may run routines that were not watched."
+            )
+        if subject.trace.not_covered or inference.reading.bypassed:
+            return "inconclusive", _uncovered("Every traced product is the same tile", inference)
+        return "clear", _tiles_summary(len(inference.clues), subject.budget)
+    if inference.after and scored["among_candidates"]:
+        first = " The best of them is the true one." * (scored["rank"] == 1)
+        return "leak", (
+            f"The matrix multiplies narrow this model from {count_text(inference.before)} possible "
+            f"architectures to {count_text(inference.after)}.{first}"
+        )
+    bounded = sum(clue.product.path == "blocked" for clue in inference.clues)
+    if bounded:
+        return "leak", (
+            f"Loop counts bound the sizes of {bounded:,} of this model's {len(inference.clues):,} "
+            f"matrix products. {_why_no_architecture(inference.after, inference.notes)}"
+        )
+    return "inconclusive", _uncovered("No product ran loops that can be counted", inference)
+
+
+def _why_no_architecture(candidates: int, notes: Sequence[str]) -> str:
+    if not candidates:
+        return " ".join(notes)
+    return f"The true architecture is not among the {count_text(candidates)} that the priors leave."
+
+
+def _tiles_summary(tiles: int, budget: int | None) -> str:
+    shown = "the budget" if budget else "the total work"
+    return (
+        f"Every pass is {tiles:,} identical tiles, so loop counts bound no layer's size. Their "
+        f"number shows {shown}, and the gaps between them can still show where layers end."
+    )
+
+
+def _uncovered(opening: str, inference: Inference) -> str:
+    return f"{opening}, but some work is not covered: {'; '.join(inference.reading.not_covered)}."
+
+
+def coverage_warnings(subject: Subject, finding: Finding) -> list[str]:
+    if finding.verdict == "clear":
+        return []  # tiles may all take the small kernel, and nothing else ran
+    warnings = [f"Not covered: {what}." for what in finding.details["not_covered"]]
+    if subject.rerouted:
+        warnings.append(
+            "Convolutions were sent through BLAS to be traced. By default torch gives them to "
+            "oneDNN, whose loops are not covered."
+        )
+    return warnings

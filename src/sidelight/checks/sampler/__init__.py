@@ -1,0 +1,1 @@
+"""`audit sampler`: what a top-p sampler gives away."""

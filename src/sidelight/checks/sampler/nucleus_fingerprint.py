@@ -1,0 +1,172 @@
+"""nucleus-fingerprint: what share of these texts would the observed sizes identify?"""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy import special, stats
+
+from sidelight.checks.sampler import sampler_timing
+from sidelight.findings import Check, Finding, Quantity
+from sidelight.nucleus.index.shard import Shard
+from sidelight.nucleus.match import shape
+from sidelight.nucleus.match.calibration import shipped_calibrations
+from sidelight.nucleus.match.identified_share import Observer, Share, scratch_shard, shares
+from sidelight.nucleus.match.search import Series
+from sidelight.stats import Plan
+
+CHECK = Check(
+    name="nucleus-fingerprint",
+    question="What share of these texts would the observed sizes identify?",
+    observer="co-resident",
+    severity="high",
+    fix=sampler_timing.CHECK.fix,
+)
+
+MIN_CORRELATION = 0.5
+_PLANTED_TOKENS, _PLANTED_PASSAGES, _PLANTING_S = 500, 3, 6.0
+_LEAST_TOKENS = _LEAST_SAMPLES = 100
+_LEAST_SHARE = 0.05
+
+
+@dataclass(frozen=True)
+class _Planted:
+    offset: int
+    observations: Series
+    places: list[shape.Place]
+
+    @property
+    def found(self) -> shape.Place | None:
+        return next((place for place in self.places if place.position == self.offset), None)
+
+
+def nucleus_fingerprint(
+    text_sizes: ArrayLike,
+    sizes: ArrayLike,
+    observations: ArrayLike,
+    plan: Plan,
+    observe_rows: Callable[[range], ArrayLike] | None = None,
+    model: str = "",
+    top_p: float = 0.9,
+    *,
+    observed: str = "Step times",
+    evidence: Literal["measured", "traced"] = "measured",
+) -> Finding:
+    """Look for planted passages by what was observed, and simulate the share by length.
+
+    `observations[i]`, in any unit, belongs to a step whose nucleus held `sizes[i]` tokens.
+    `observe_rows` observes the steps of the text at the given positions afresh, in order.
+    `observed` names the observations in the summary: a plural, such as "Cache-hit counts".
+    """
+    text_sizes, sizes = np.asarray(text_sizes, np.int64), np.asarray(sizes, np.int64)
+    observations = np.asarray(observations, np.float64)
+    if len(text_sizes) < _LEAST_TOKENS or len(sizes) < _LEAST_SAMPLES:
+        return CHECK.skipped(
+            f"It needs {_LEAST_TOKENS} tokens of text and {_LEAST_SAMPLES} observed steps, and "
+            f"has {len(text_sizes)} and {len(sizes)}."
+        )
+    if not shape.has_shape(text_sizes.astype(np.float64)):
+        return CHECK.skipped(
+            "Most of this text's nuclei are of one size, so it has no fingerprint."
+        )
+    raw = {
+        "text_sizes": text_sizes.tolist(),
+        "sizes": sizes.tolist(),
+        "observations": observations.tolist(),
+    }
+    if not shape.has_shape(observations):
+        return CHECK.finding(
+            "inconclusive",
+            f"{observed} were the same at most steps, which is too coarse to match.",
+            evidence=evidence,
+            samples=len(sizes),
+            details={"observed": observed, "planted": [], "shares": []},
+            raw=raw | {"planted": []},
+        )
+    rng, length = plan.rng(CHECK.name), min(_PLANTED_TOKENS, len(text_sizes))
+    used = {"model": model, "top_p": top_p}
+    calibration = next((c for c in shipped_calibrations() if not c.source.difference(used)), None)
+    observer = Observer(sizes, observations, rng)
+    with scratch_shard(text_sizes) as text:
+        planted = list(_plant(text, length, observe_rows, rng)) if observe_rows else []
+        by_length = shares(text, observer, calibration, rng)
+
+    found = [place for passage in planted if (place := passage.found)]
+    correlation, chance = stats.spearmanr(sizes, observations) if np.ptp(sizes) else (0, 1)
+    # Replaying a few samples many times turns their chance correlation into a fingerprint.
+    simulated_leak = chance <= plan.alpha and any(s.by_shape >= _LEAST_SHARE for s in by_length)
+    detectable = math.tanh(
+        math.atanh(shape.least_correlation(length)) + special.ndtri(0.9) / math.sqrt(length - 3)
+    )
+    tries = len(text_sizes) * len(planted)
+    traces = [{"offset": p.offset, "observations": p.observations.tolist()} for p in planted]
+    leak = bool(found) or simulated_leak
+    return CHECK.finding(
+        "leak" if leak else "clear" if detectable <= MIN_CORRELATION else "inconclusive",
+        _summary(
+            observed, len(found), len(planted), length, by_length, None if leak else detectable
+        ),
+        evidence=evidence if found or (planted and not leak) else "simulated",
+        p_value=max(tries * math.exp(min(p.log_chance for p in found)), 1e-300) if found else None,
+        effect=Quantity(value=abs(correlation), unit="correlation"),
+        detectable=Quantity(value=detectable, unit="correlation"),
+        samples=len(sizes) + length * len(planted),
+        details={
+            "observed": observed,
+            "text_tokens": len(text_sizes),
+            "noise_tokens": observer.noise().deviation,
+            "calibration": calibration.shipped if calibration else None,
+            "planted": [
+                {
+                    "offset": passage.offset,
+                    "length": length,
+                    "found": passage.found is not None,
+                    "matches": [place.position for place in passage.places],
+                    "evidence": evidence,
+                }
+                for passage in planted
+            ],
+            "shares": [asdict(share) | {"evidence": "simulated"} for share in by_length],
+        },
+        raw=raw | {"planted": traces},
+    )
+
+
+def _plant(
+    text: Shard, length: int, observe_rows: Callable[[range], ArrayLike], rng: np.random.Generator
+) -> Iterator[_Planted]:
+    """Observe passages that do not overlap. The search is given the observations alone."""
+    count, spare = divmod(text.entry.tokens, length)
+    offsets = rng.integers(spare + 1) + length * rng.permutation(count)[:_PLANTED_PASSAGES]
+    deadline = time.monotonic() + _PLANTING_S
+    for offset in offsets.tolist():
+        trace = np.asarray(observe_rows(range(offset, offset + length)), np.float64)
+        yield _Planted(offset, trace, shape.find([text], trace, edits=False))
+        if time.monotonic() > deadline:
+            return
+
+
+def _summary(
+    observed: str,
+    found: int,
+    planted: int,
+    length: int,
+    by_length: list[Share],
+    detectable: float | None,
+) -> str:
+    direct = f"{observed} identified {found} of {planted} planted {length}-token passages"
+    replayed = f"Simulated with their own noise, {observed[:1].lower()}{observed[1:]} identify"
+    if detectable is None:
+        # The shortest length that is mostly identified says the most.
+        share = max(by_length, key=lambda share: min(share.by_shape, 0.9))
+        simulated = f"{share.by_shape:.0%} of this text's {share.length:,}-token passages"
+        if planted:
+            return f"{direct}; simulated with this noise, they identify {simulated}."
+        return f"{replayed} {simulated}."
+    seen = direct if planted else f"{replayed} nothing"
+    advice = "" if detectable <= MIN_CORRELATION else " Give a longer --text."
+    return f"{seen}; a correlation of {detectable:.2f} with nucleus size would have shown.{advice}"

@@ -1,0 +1,72 @@
+"""sampler-cache: can a process that shares the sampler's code count the nucleus?"""
+
+import math
+import time
+from dataclasses import asdict, replace
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sidelight.checks.sampler import sampler_timing
+from sidelight.findings import Check, Finding
+from sidelight.nucleus.samplers.cache_observer import CacheObserver
+from sidelight.nucleus.samplers.size_contrast import Channel, Contrast, contrast
+from sidelight.stats import MinEffect, Plan
+
+CHECK = Check(
+    name="sampler-cache",
+    question="Can a process that shares the sampler's code count the nucleus?",
+    observer="co-resident",
+    severity="high",
+    fix=sampler_timing.CHECK.fix,
+)
+MIN_EFFECT = MinEffect(1)
+_TRIAL_STEPS = 32
+
+
+def sampler_cache(
+    observer: CacheObserver, sizes: NDArray[np.int64], plan: Plan, budget_s: float
+) -> tuple[Finding, Channel]:
+    """Choose a line of the step's code, then count its hits on fresh small and large nuclei."""
+    rng = plan.rng(CHECK.name)
+    line = observer.most_telling_line(sizes, rng)
+    hits = partial(observer.hits, line)
+    began = time.monotonic()
+    hits(rng.integers(len(sizes), size=_TRIAL_STEPS))
+    most = budget_s / (time.monotonic() - began) * _TRIAL_STEPS
+    # An amount given to --min-effect is in seconds, so only a share applies to hits.
+    effect = plan.min_effect if plan.min_effect and plan.min_effect.relative else MIN_EFFECT
+    counted = contrast(hits, sizes, replace(plan, min_effect=effect), rng, most)
+    finding = CHECK.compared(
+        counted.comparison,
+        _summary(counted, observer.places[line]),
+        unit="hits",
+        details={
+            "rank_correlation": counted.correlation,
+            "line": observer.places[line],
+            "lines_tried": len(observer.places),
+            "median_hits": counted.median,
+            "steps_in_sight": observer.steps_seen / observer.steps_run,
+            "calibration": asdict(observer.calibration),
+            "tests": counted.comparison.tests,
+        },
+        raw=counted.raw(),
+    )
+    return finding, counted.channel("Cache-hit counts", hits)
+
+
+def _summary(counted: Contrast, place: str) -> str:
+    comparison = counted.comparison
+    if comparison.verdict == "leak":
+        return (
+            f"Another process can follow the nucleus size by counting cache hits on {place} "
+            f"(rank correlation {counted.correlation:.2f})."
+        )
+    seen = f"No sign that cache hits on {place}, the most promising line, follow the nucleus size"
+    if math.isinf(comparison.detectable):
+        return f"{seen}, but their count never varied. sampler-trace can settle it."
+    shift = f"a shift of {comparison.detectable:.3g} in {counted.median:.0f} hits would have shown"
+    if comparison.verdict == "clear":
+        return f"{seen}; {shift}."
+    return f"{seen}, but only {shift}. Raise --seconds, or let sampler-trace settle it."

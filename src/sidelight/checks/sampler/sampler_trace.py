@@ -1,0 +1,120 @@
+"""sampler-trace: do the sampler's branches or addresses depend on the logits?"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sidelight.checks.sampler import sampler_timing
+from sidelight.findings import Check, Finding, Quantity
+from sidelight.nucleus.samplers.divergence import Divergence, diverging
+from sidelight.nucleus.samplers.size_contrast import Channel
+from sidelight.nucleus.samplers.trace_observer import TraceObserver
+from sidelight.probes.valgrind_records import Function, Instruction, Uses
+
+CHECK = Check(
+    name="sampler-trace",
+    question="Do the sampler's branches or addresses depend on the logits?",
+    observer="co-resident",
+    severity="medium",
+    fix=sampler_timing.CHECK.fix,
+    evidence="traced",
+)
+_ROWS = 12
+_LISTED = 20
+
+
+def sampler_trace(
+    observer: TraceObserver, sizes: NDArray[np.int64]
+) -> tuple[Finding, Instruction | None]:
+    """Trace rows from the smallest nucleus to the largest, twice each. Nothing here is random.
+
+    Also gives the instruction whose count follows the size, if there is one.
+    """
+    rows = spread_over(sizes, _ROWS)
+    runs = list(observer.counts(rows * 2))
+    found, noisy = diverging(runs[: len(rows)], runs[len(rows) :], sizes[rows])
+    details: dict[str, Any] = {
+        "follows_size": bool(found and found[0].follows_size),
+        "functions": [_described(divergence) for divergence in found[:_LISTED]],
+        "functions_differing": len(found),
+        "noisy_functions": _names(noisy),
+    }
+    raw = {"sizes": sizes[rows].tolist(), "instructions": [r.total() for r in runs[: len(rows)]]}
+    if not found:
+        # Equal counts still leave a table indexed by the logits.
+        finding = _by_uses(observer.uses([rows[0], rows[-1]]), noisy, details)
+        return finding.model_copy(update={"samples": len(runs), "raw": raw}), None
+    lead = found[0]
+    finding = CHECK.finding(
+        "leak",
+        _summary(lead, len(found)),
+        severity="medium" if lead.follows_size else "low",
+        effect=Quantity(value=lead.spread, unit="instructions"),
+        samples=len(runs),
+        details=details,
+        raw=raw | {"counts": lead.counts.tolist()},
+    )
+    return finding, lead.instruction if lead.follows_size else None
+
+
+def counted_channel(
+    observer: TraceObserver, sizes: NDArray[np.int64], instruction: Instruction, steps: int
+) -> Channel:
+    rows = spread_over(sizes, steps)
+    counts = np.array([run[instruction] for run in observer.counts(rows)], dtype=np.float64)
+    return Channel("Instruction counts", sizes[rows], counts, observe=None)
+
+
+def spread_over(sizes: NDArray[np.int64], count: int) -> list[int]:
+    ranks = np.unique(np.linspace(0, len(sizes) - 1, count).astype(int))
+    return [int(row) for row in np.argsort(sizes, kind="stable")[ranks]]
+
+
+def _by_uses(uses: Uses, noisy: set[Function], details: dict[str, Any]) -> Finding:
+    details = details | {
+        "addresses_from_logits": _names(uses.addresses),
+        "branches_on_logits": _names(uses.branches),
+    }
+    if uses.addresses:
+        summary = f"{min(uses.addresses)} reads or writes at an address computed from the logits."
+        return CHECK.finding("leak", summary, severity="low", details=details)
+    # With debug information Memcheck names the source file, where Callgrind names the library.
+    branching = {function.name for function in uses.branches}
+    if hidden := {function for function in noisy if function.name in branching}:
+        summary = f"{min(hidden)} branches on the logits, but also varies on the same logits."
+        return CHECK.finding("inconclusive", summary, details=details)
+    return CHECK.finding(
+        "clear",
+        "Every instruction ran equally often on these rows, and no address depends on the logits.",
+        detectable=Quantity(value=1, unit="instruction"),
+        details=details,
+    )
+
+
+def _summary(lead: Divergence, functions: int) -> str:
+    others = f" In all, {functions} functions differ." if functions > 1 else ""
+    if lead.follows_size:
+        return (
+            f"A loop in {lead.function} runs {lead.counts.min():,} to {lead.counts.max():,} times, "
+            f"following the nucleus size (rank correlation {lead.correlation:.2f}).{others}"
+        )
+    return (
+        f"{lead.function} runs differently on different logits, by up to {lead.spread:,} "
+        f"instructions, but no count gives the nucleus size.{others}"
+    )
+
+
+def _described(divergence: Divergence) -> dict[str, Any]:
+    return {
+        "function": str(divergence.function),
+        "address": f"{divergence.instruction.address:#x}",
+        "follows_size": divergence.follows_size,
+        "rank_correlation": divergence.correlation,
+        "spread": divergence.spread,
+    }
+
+
+def _names(functions: Iterable[Function]) -> list[str]:
+    return sorted({str(function) for function in functions})[:_LISTED]

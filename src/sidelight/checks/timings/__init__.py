@@ -1,0 +1,1 @@
+"""`audit timings`: durations that another tool recorded."""

@@ -1,0 +1,59 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from sidelight.cli.gemm_options import Input, Noise, PriorsFile, Python, Simulate, Top, Verify
+from sidelight.cli.output import DataFormat, Out, Seed, data_format, emit
+
+
+def command(
+    trace: Annotated[Path, typer.Argument(help="A file from `sidelight architecture trace`.")],
+    shape: Input = None,
+    outputs: Annotated[
+        int | None, typer.Option(min=1, max=2**30, help="The width of the model's output.")
+    ] = None,
+    passes: Annotated[
+        int | None,
+        typer.Option(min=1, help="Forward passes in the trace.", show_default="by repetition"),
+    ] = None,
+    priors: PriorsFile = None,
+    top: Top = 8,
+    verify: Verify = False,
+    python: Python = None,
+    simulate: Simulate = None,
+    noise: Noise = 0.01,
+    seed: Seed = None,
+    output_format: DataFormat = None,
+    out: Out = None,
+) -> None:
+    """Bound each product's sizes from a trace alone, and find the architectures that fit."""
+    import numpy as np
+
+    from sidelight.gemm import verification
+    from sidelight.gemm.model_tracing import parse_input
+    from sidelight.gemm.search.inference import Public, infer
+    from sidelight.gemm.search.priors import read_priors
+    from sidelight.gemm.simulated_observers import check_noise, observe
+    from sidelight.gemm.summary import account, product_rows, ranking_rows
+    from sidelight.gemm.summary_text import describe
+    from sidelight.gemm.trace import Trace
+
+    check_noise(noise)
+    assumed, public = read_priors(priors), Public(parse_input(shape), outputs)
+    seen = Trace.load(trace)
+    if simulate:
+        seen = observe(seen, simulate, noise, np.random.default_rng(seed))
+    inference = infer(seen, assumed, public, passes=passes, top=top)
+    data = {
+        "products": product_rows(inference.reading.products),
+        "observer": seen.observer,
+        **account(inference, assumed),
+    }
+    if verify and inference.best:
+        case = verification.Case([found.architecture for found in inference.best], inference.clues)
+        [ranking] = verification.verify(
+            [case], verification.engine_for(inference.clues, python), python
+        )
+        data["verification"] = ranking_rows(ranking, inference)
+    emit(data, describe(data), data_format(output_format, out), out)

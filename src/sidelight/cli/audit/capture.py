@@ -1,0 +1,36 @@
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from sidelight.cli.audit.options import audit_command
+
+if TYPE_CHECKING:
+    from sidelight.findings import Result
+    from sidelight.stats import Plan
+
+
+@audit_command
+def command(
+    files: Annotated[
+        list[Path], typer.Argument(help="pcap, pcapng, or JSON lines of class, group, sizes, gaps.")
+    ],
+    *,
+    plan: "Plan",
+    checks: Annotated[
+        str | None,
+        typer.Option(help="Any of token-length,speculation-bursts,topic.", show_default="all"),
+    ] = None,
+    classes_from_folders: Annotated[
+        bool,
+        typer.Option(
+            "--classes-from-folders",
+            help="For topic: a file's folder is its class, a file a group.",
+        ),
+    ] = False,
+) -> "Result":
+    """Test what recorded traffic gives away to someone who cannot decrypt it."""
+    from sidelight.checks.capture.audit import audit_capture
+
+    named = None if checks is None else checks.split(",")
+    return audit_capture(files, plan, named, classes_from_folders=classes_from_folders)

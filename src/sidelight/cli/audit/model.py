@@ -1,0 +1,67 @@
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from sidelight.cli.audit.options import audit_command
+from sidelight.cli.gemm_options import Input, Noise, PriorsFile, Python, Simulate, Top, Verify
+from sidelight.errors import SidelightError
+
+if TYPE_CHECKING:
+    from sidelight.findings import Result
+    from sidelight.stats import Plan
+
+
+@audit_command
+def command(
+    model: Annotated[
+        str, typer.Argument(help="A Hugging Face name or folder, an ONNX file, or MODULE:FACTORY.")
+    ],
+    shape: Input = None,
+    harden: Annotated[
+        bool, typer.Option("--harden", help="Audit the model as sidelight.gemm.harden runs it.")
+    ] = False,
+    budget: Annotated[
+        int | None, typer.Option(min=1, help="With --harden: pad each pass to this many tiles.")
+    ] = None,
+    passes: Annotated[
+        int | None,
+        typer.Option(min=1, max=100, help="Forward passes to trace.", show_default="5 to 40"),
+    ] = None,
+    threads: Annotated[int, typer.Option(min=1, max=256, help="BLAS threads.")] = 1,
+    python: Python = None,
+    priors: PriorsFile = None,
+    top: Top = 8,
+    verify: Verify = False,
+    simulate: Simulate = None,
+    noise: Noise = 0.01,
+    *,
+    plan: "Plan",
+) -> "Result":
+    """Measure how much of a model's architecture its matrix multiplies give away."""
+    from sidelight.checks.model.gemm_shape import coverage_warnings, gemm_shape
+    from sidelight.findings import Result, Target
+    from sidelight.gemm.model_tracing import Setup, parse_input, trace_model
+    from sidelight.gemm.search.priors import read_priors
+    from sidelight.gemm.simulated_observers import check_noise, observe
+
+    if budget and not harden:
+        raise SidelightError("--budget pads a hardened model: add --harden")
+    check_noise(noise)
+    assumed = read_priors(priors)
+    subject = trace_model(model, Setup(parse_input(shape), passes, threads, python, harden, budget))
+    if simulate and subject.hardened:
+        raise SidelightError("a hardened model is judged on its exact trace: leave out --simulate")
+    if simulate:
+        subject = replace(subject, trace=observe(subject.trace, simulate, noise, plan.rng()))
+    finding = gemm_shape(subject, assumed, top=top, verified=verify)
+    return Result.of(
+        Target(kind="model", name=model),
+        [finding],
+        settings={
+            "input": subject.public.input,
+            "passes": len(subject.trace.passes),
+            "threads": threads,
+        },
+        warnings=coverage_warnings(subject, finding),
+    )

@@ -1,0 +1,47 @@
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from sidelight.cli.audit.options import audit_command
+from sidelight.files.models import DEFAULT_MODEL, full_name
+
+if TYPE_CHECKING:
+    from sidelight.findings import Result
+    from sidelight.stats import Plan
+
+
+@audit_command
+def command(
+    sampler: Annotated[
+        str, typer.Option(help="hf, hf-2020, llama-cpp, sidelight, or your MODULE:FUNCTION.")
+    ] = "hf",
+    model: Annotated[str, typer.Option(help="A Hugging Face name or folder.")] = DEFAULT_MODEL,
+    text: Annotated[
+        Path | None, typer.Option(help="Its first 2,048 tokens give the logits.")
+    ] = None,
+    top_p: Annotated[float, typer.Option(help="The nucleus's share of the probability.")] = 0.9,
+    top_k: Annotated[int, typer.Option(min=0, help="Applied before top-p; 0 is off.")] = 0,
+    checks: Annotated[
+        str | None,
+        typer.Option(
+            help="Separated by commas. sampler-trace and sampler-cache run only when named.",
+            show_default="sampler-timing,nucleus-fingerprint",
+        ),
+    ] = None,
+    seconds: Annotated[
+        float, typer.Option(min=0, help="About the most time that a check spends measuring.")
+    ] = 20.0,
+    *,
+    plan: "Plan",
+) -> "Result":
+    """Test whether a top-p sampler gives away its nucleus sizes."""
+    from sidelight.checks.sampler.audit import CHECKS, audit_sampler
+    from sidelight.checks.selection import selected
+    from sidelight.nucleus.samplers.adapters import SamplerSpec
+    from sidelight.nucleus.samplers.sample_text import text_rows
+
+    spec = SamplerSpec(sampler, top_p, top_k)
+    named = None if checks is None else selected(checks.split(","), CHECKS, ())
+    rows = text_rows(model, text)
+    return audit_sampler(spec, rows, plan, model=full_name(model), budget_s=seconds, checks=named)

@@ -1,0 +1,118 @@
+"""Options from `sidelight.toml` or `[tool.sidelight]`, as defaults of a command. See docs/ci.md."""
+
+import re
+from difflib import get_close_matches
+from typing import Any
+
+import typer
+
+from sidelight.cli.config_file import ConfigFile
+from sidelight.errors import SidelightError
+from sidelight.terminal import note
+
+# A file that came with a cloned repository may tune an audit. It may not choose what code or model
+# is loaded, what is written, which files are sent, or where a server listens and what it defends.
+# An option that is not listed here, a new one included, needs --config.
+_SAFE_EVERYWHERE = {"format", "seed", "alpha", "min-effect", "baseline", "fail-on", "checks"}
+_SAFE_IN = {
+    "audit sampler": {"top-p", "top-k", "seconds"},
+    "audit endpoint": {"model", "max-requests", "timeout", "effort", "api", "identify"}
+    | {"api-key-env", "other-key-env", "rate", "primes"},
+    "proxy": {"profile", "workers", "max-streams", "timeout", "idle-timeout", "shutdown-timeout"},
+    "audit capture": {"classes-from-folders"},
+    "audit model": {"input", "passes", "top", "harden", "budget", "simulate", "noise"},
+    "architecture infer": {"input", "outputs", "passes", "top", "simulate", "noise"},
+    "fingerprint sizes": {"top-p", "window"},
+    "fingerprint index": {"top-p", "window", "column"},
+    "fingerprint match": {"noise", "method"},
+    "report": {"pairs"},
+}
+_UNSAFE_VALUES = (("profile", "off"), ("profile", ["off"]))
+_NEVER = {"i-own-this": "it is your statement about one host, so give it on the command line"}
+_SECRET = re.compile(r"(^|-)(api)?(keys?|token|secret|password)$")
+
+
+def apply(file: ConfigFile, context: typer.Context) -> None:
+    """Check every name in the file, and make its values this command's defaults."""
+    path: list[str] = []
+    root = context
+    while root.parent:
+        path.insert(0, root.command.name or "")
+        root = root.parent  # type: ignore[assignment]
+    _check_names(file, file.table, root.command, [])
+    command, options = " ".join(path), _options(context.command)
+    chosen = {key: value for key, value in _inherited(file.table, path).items() if key in options}
+    allowed = _SAFE_EVERYWHERE | _SAFE_IN.get(command, set())
+    unsafe = [key for key in chosen if key not in allowed or (key, chosen[key]) in _UNSAFE_VALUES]
+    if unsafe and not file.named:
+        raise SidelightError(
+            f'{file.path}: a file that was only found may not set "{unsafe[0]}" for {command}; '
+            f"if you trust it, add --config {file.path}"
+        )
+    context.default_map = {
+        options[key].name: _as_typed(f"{file.path}: {key}", value, options[key], context)
+        for key, value in chosen.items()
+    }
+    if chosen and not file.named:
+        note(f"Defaults from {file.path}: {', '.join(chosen)}")
+
+
+def _subcommands(command: Any) -> dict[str, Any]:
+    return getattr(command, "commands", {})
+
+
+def _options(command: Any) -> dict[str, Any]:
+    """The options of a command, or of all the commands in a group, by their flags."""
+    if inner := _subcommands(command).values():
+        return {key: option for each in inner for key, option in _options(each).items()}
+    return {
+        flag.removeprefix("--"): option
+        for option in command.params
+        for flag in option.opts
+        if flag.startswith("--") and option.expose_value
+    }
+
+
+def _check_names(file: ConfigFile, table: dict[str, Any], command: Any, path: list[str]) -> None:
+    options, inner = _options(command), _subcommands(command)
+    place = f" in [{'.'.join(path)}]" if path else ""
+    for key, value in table.items():
+        is_table = isinstance(value, dict)
+        if is_table and key in inner:
+            _check_names(file, value, inner[key], [*path, key])
+        elif key in _NEVER:
+            raise SidelightError(f'{file.path}: "{key}" cannot stand in a file: {_NEVER[key]}')
+        elif key not in options and _SECRET.search(key):
+            raise SidelightError(
+                f'{file.path}: "{key}"{place}: keys come from the environment only; remove it, '
+                "and name its variable with --api-key-env"
+            )
+        elif is_table or key not in options:
+            close = get_close_matches(key, inner if is_table else options, n=1)
+            hint = f'did you mean "{close[0]}"?' if close else "--help lists them"
+            what = "command" if is_table else "option"
+            raise SidelightError(f'{file.path}: unknown {what} "{key[:60]}"{place}; {hint}')
+
+
+def _inherited(table: dict[str, Any], path: list[str]) -> dict[str, Any]:
+    """A command's own table wins over its group's, and that over the top of the file."""
+    values = {key: value for key, value in table.items() if not isinstance(value, dict)}
+    inner = table.get(path[0]) if path else None
+    return values | _inherited(inner, path[1:]) if isinstance(inner, dict) else values
+
+
+def _as_typed(place: str, value: Any, option: Any, context: typer.Context) -> Any:
+    """The value as it would be typed after its flag, once the option has accepted it."""
+    if option.is_flag:
+        if not isinstance(value, bool):
+            raise SidelightError(f"{place} takes true or false")
+        return value
+    items = value if isinstance(value, list) else [value]
+    if not all(type(item) in (str, int, float) for item in items):
+        raise SidelightError(f"{place} takes text or a number")
+    typed = list(map(str, items)) if option.multiple else ",".join(map(str, items))
+    try:
+        option.process_value(context, typed)
+    except typer.BadParameter as error:
+        raise SidelightError(f"{place}: {error.message}") from error
+    return typed

@@ -1,0 +1,61 @@
+"""Finds and reads the config file."""
+
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from sidelight.errors import SidelightError
+from sidelight.files.disk import MIB, read_text
+
+VERSION = 1
+_LIMIT_BYTES = MIB // 4
+_MOST_DOTS = 200
+
+
+@dataclass(frozen=True)
+class ConfigFile:
+    path: Path
+    table: dict[str, Any]
+    """Keys are spelt as flags are: in lower case, with hyphens."""
+    named: bool
+    """Whether the user asked for this file, as against its lying in the working directory."""
+
+
+def read_config(path: Path, *, named: bool) -> ConfigFile:
+    text = read_text(path, limit_bytes=_LIMIT_BYTES)
+    shared = path.name == "pyproject.toml"
+    if shared and "sidelight" not in text:
+        text = ""  # another tool's mistakes are not ours to report
+    # tomllib needs time and memory that grow with the square of a dotted key's length.
+    if any(line.count(".") > _MOST_DOTS for line in text.split("\n")):
+        raise SidelightError(f"{path}: a line has more than the limit of {_MOST_DOTS} dots")
+    try:
+        table = tomllib.loads(text)
+        tools = table.get("tool")
+        if shared or tools is not None:
+            own = tools.get("sidelight", {}) if isinstance(tools, dict) else {}
+            if not isinstance(own, dict) or not (shared or table == {"tool": {"sidelight": own}}):
+                raise SidelightError(f"{path}: all options must stand under [tool.sidelight]")
+            table = own
+        table = _respelt(path, table)
+    except (ValueError, RecursionError) as error:
+        raise SidelightError(f"{path}: not TOML: {error}") from error
+    version = table.pop("version", VERSION)
+    if type(version) is not int or version < 1:
+        raise SidelightError(f"{path}: version must be a whole number, such as {VERSION}")
+    if version > VERSION:
+        raise SidelightError(
+            f"{path}: version {version} is newer than this release reads; upgrade Sidelight"
+        )
+    return ConfigFile(path, table, named)
+
+
+def _respelt(path: Path, table: dict[str, Any]) -> dict[str, Any]:
+    respelt: dict[str, Any] = {}
+    for written, value in table.items():
+        key = written.lower().replace("_", "-")
+        if key in respelt:
+            raise SidelightError(f'{path}: "{key[:60]}" is set twice, in two spellings')
+        respelt[key] = _respelt(path, value) if isinstance(value, dict) else value
+    return respelt

@@ -1,0 +1,74 @@
+"""The options and the printing that all commands share."""
+
+import io
+import json
+import os
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import typer
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+
+Format = Annotated[Literal["text", "json"], typer.Option("--format", help="How to print.")]
+DataFormat = Annotated[
+    Literal["text", "json"] | None,
+    typer.Option("--format", help="How to print.", show_default="text on a terminal, else json"),
+]
+Out = Annotated[Path | None, typer.Option("--out", help="Write here instead of to stdout.")]
+Seed = Annotated[
+    int | None, typer.Option("--seed", min=0, help="Repeat the random choices of a run.")
+]
+Baseline = Annotated[
+    Path | None, typer.Option("--baseline", help="A JSON result whose leaks are accepted.")
+]
+FailOn = Annotated[
+    Literal["info", "low", "medium", "high"],
+    typer.Option("--fail-on", help="The lowest severity of leak that fails."),
+]
+
+
+def data_format(asked: str | None, out: Path | None) -> str:
+    return asked or ("text" if out is None and sys.stdout.isatty() else "json")
+
+
+def emit(data: Any, text: "RenderableType", output_format: str, out: Path | None) -> None:
+    """Print `data` as JSON, or `text` (a string or anything that Rich draws)."""
+    show(json.dumps(data, allow_nan=False) if output_format == "json" else text, out)
+
+
+def show(content: "RenderableType", out: Path | None = None) -> None:
+    from rich.console import Console
+
+    from sidelight.files.disk import write_atomic
+
+    if not isinstance(content, str):
+        console = Console(highlight=False)
+        if out is None and console.is_terminal:
+            console.print(content)
+            return
+        # In a pipe or a file, a sentence stays on one line so that it can be searched for.
+        page = io.StringIO()
+        Console(file=page, width=1000, color_system=None).print(content)
+        content = "\n".join(line.rstrip() for line in page.getvalue().splitlines())
+    if out is None:
+        _print(content)
+        return
+    try:
+        write_atomic(out, content + "\n")
+    except Exception:
+        _print(content)  # a finished run is not lost to a bad path
+        raise
+
+
+def _print(content: str) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # JSON and XML are UTF-8 whatever the locale, and Windows pipes default to a code page.
+        sys.stdout.reconfigure(encoding="utf-8", errors="replace")
+    try:
+        print(content, flush=True)
+    except BrokenPipeError:
+        # `| head` has read enough. Left to Typer this exits with 1, which means "leak".
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,0 +1,1 @@
+"""What users give Sidelight to open, and what it saves for them."""

@@ -1,0 +1,125 @@
+"""Splits a stream of events into calls of gemm, and each call into its loops."""
+
+from bisect import bisect_right
+from collections import Counter
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from sidelight.gemm.blocking import Panel
+from sidelight.gemm.trace import Events, Routine
+
+DRIVERS = (Routine.DRIVER, Routine.THREADED_DRIVER, Routine.BATCH_DRIVER)
+UNPACKED = (Routine.SMALL, Routine.DIRECT, Routine.GEMV)
+PACK_A = (Routine.ITCOPY, Routine.INCOPY)
+PACK_B = (Routine.ONCOPY, Routine.OTCOPY)
+
+Event = tuple[int, int, int]
+"""Routine, start and end."""
+
+
+@dataclass
+class Call:
+    library: int
+    start: int
+    end: int
+    threads: dict[int, list[Event]] = field(default_factory=dict)
+    batched: bool = False
+
+
+@dataclass
+class TimedPanel:
+    """The durations of a panel's kernel calls. A call that was not seen lasts NaN."""
+
+    inner: list[float] = field(default_factory=list)
+    outer: list[float] = field(default_factory=list)
+    borrowed: int = 0
+    """Kernel calls on strips that other threads packed."""
+
+    @property
+    def counts(self) -> Panel:
+        return Panel(len(self.inner), len(self.outer))
+
+
+def without_overlaps(events: Events) -> Events:
+    """Drop what starts while a routine runs on the same thread: a wrapped call or a false hit."""
+    keep = np.ones(len(events), bool)
+    order = np.argsort(events["thread"], kind="stable")
+    for indices in np.split(order, np.flatnonzero(np.diff(events["thread"][order])) + 1):
+        own = events[indices]
+        busy_until = np.maximum.accumulate(
+            np.where(np.isin(own["routine"], DRIVERS), 0, own["end"])
+        )
+        keep[indices[1:]] = own["start"][1:] >= busy_until[:-1]
+    return events[keep]
+
+
+def split_calls(events: Events) -> tuple[list[Call], Counter[Routine]]:
+    """The calls in order of start, and a count of the events that belong to none."""
+    calls: list[Call] = []
+    running: dict[int, Call] = {}
+    shared: list[Call] = []
+    stray: Counter[Routine] = Counter()
+    for routine, library, thread, start, end in without_overlaps(events).tolist():
+        call = running.get(thread)
+        if call is None or start >= call.end:
+            # A worker thread runs no driver: it helps the latest threaded call.
+            helped = shared[-1] if shared and start < shared[-1].end else None
+            call = None if routine in DRIVERS else helped
+        if routine == Routine.BYPASS or (
+            call is None and Routine.BETA <= routine <= Routine.KERNEL
+        ):
+            stray[Routine(routine)] += 1
+            continue
+        if call is None:
+            call = running[thread] = Call(library, start, end, {}, routine == Routine.BATCH_DRIVER)
+            calls.append(call)
+            if routine in (Routine.THREADED_DRIVER, Routine.BATCH_DRIVER, Routine.GEMV):
+                shared.append(call)
+        if routine not in DRIVERS:
+            call.threads.setdefault(thread, []).append((routine, start, end))
+    return [part for call in calls for part in _unbatched(call)], stray
+
+
+def _unbatched(call: Call) -> list[Call]:
+    """MKL runs a batch under one driver, and `beta` opens each of its products."""
+    if not call.batched or len(call.threads) != 1:
+        return [call]
+    [(thread, events)] = call.threads.items()
+    opening = [i for i, event in enumerate(events) if event[0] == Routine.BETA]
+    if opening[:1] != [0]:
+        return [call]
+    return [
+        Call(call.library, events[first][1], events[last - 1][2], {thread: events[first:last]})
+        for first, last in zip(opening, [*opening[1:], len(events)], strict=True)
+    ]
+
+
+def read_panels(events: list[Event], *, b_first: bool = False) -> list[TimedPanel] | None:
+    """The loops of one thread's share of a call, or None if the order is not that of gemm."""
+    first, second = (PACK_B, PACK_A) if b_first else (PACK_A, PACK_B)
+    panels: list[TimedPanel] = []
+    packed = ""
+    for routine, start, end in events:
+        if routine in first or routine in second:
+            packed += "1" if routine in first else "2"
+        elif routine == Routine.KERNEL:
+            if packed == "12":
+                panels.append(TimedPanel())
+            if not panels or packed not in ("12", "2", "1", ""):
+                return None
+            if packed == "1":
+                panels[-1].outer.append(end - start)
+            elif not packed:
+                panels[-1].borrowed += not panels[-1].outer
+            elif panels[-1].outer:
+                return None
+            else:
+                panels[-1].inner.append(end - start)
+            packed = ""
+    return panels if panels and not packed else None
+
+
+def in_window(events: Events, window: tuple[int, int]) -> Events:
+    starts = events["start"]
+    return events[bisect_right(starts, window[0] - 1) : bisect_right(starts, window[1])]

@@ -1,0 +1,227 @@
+"""The matrix products in a trace, each with ranges that hold its true m, n and k."""
+
+from collections import Counter
+from collections.abc import Hashable
+from dataclasses import dataclass, field, replace
+from statistics import median_low
+from typing import Literal
+
+import numpy as np
+
+from sidelight.gemm.blocking import UNBOUNDED, Blocking, Panel, Range, sizes_with
+from sidelight.gemm.decode.cache_hits import Sighting, fewer, more, sightings
+from sidelight.gemm.decode.calls import (
+    Call,
+    TimedPanel,
+    read_panels,
+    split_calls,
+    without_overlaps,
+)
+from sidelight.gemm.decode.repair import Repaired, repair
+from sidelight.gemm.trace import MEASURED, Library, Routine, Trace
+
+Path = Literal["blocked", "small", "vector", "unknown"]
+_PATHS: dict[int | None, Path] = {
+    Routine.SMALL: "small",
+    Routine.DIRECT: "small",
+    Routine.GEMV: "vector",
+}
+
+
+@dataclass(frozen=True)
+class Product:
+    library: Library
+    start: int
+    end: int
+    path: Path
+    """Only a blocked product runs the loops that bound its sizes."""
+    m: Range = UNBOUNDED
+    n: Range = UNBOUNDED
+    k: Range = UNBOUNDED
+    most_macs: int = 0
+    """A bound on m n k, where the path sets one."""
+    threads: int = 1
+    scaled: bool = False
+    """Whether the `beta` routine ran: torch skips it in a layer with a bias."""
+    panels: tuple[Panel, ...] = ()
+    """The loops of a product that ran on one thread."""
+    certain: bool = True
+    """False where noise left the loop counts in doubt, and the ranges were widened."""
+    rough: bool = False
+    """Counted from cache hits, whose errors repeat from pass to pass."""
+    timed: list[TimedPanel] = field(default_factory=list)
+    calls: int = 1
+    """Of a kernel that packs nothing. MKL on Intel CPUs calls it more often for larger sizes."""
+
+    @property
+    def signature(self) -> Hashable:
+        return self.path, self.panels or (self.m, self.n, self.k, self.calls)
+
+
+@dataclass(frozen=True)
+class Reading:
+    products: list[Product]
+    not_covered: list[str]
+    resolution_ns: int = 0
+    bypassed: int = 0
+    """Calls that went around BLAS, or around gemm."""
+
+
+def read_products(trace: Trace) -> Reading:
+    if trace.observer == MEASURED and trace.libraries:
+        sighted = [_sighted(seen, trace.libraries[0]) for seen in sightings(trace.events)]
+        not_covered = [*trace.not_covered, *_not_covered(sighted, Counter())]
+        return Reading(sighted, not_covered, max(1, trace.resolution_ns))
+    calls, stray = split_calls(trace.events)
+    built = ((call, trace.libraries[call.library]) for call in calls)
+    products = [_product(call, library) for call, library in built if _multiplied(call, library)]
+    broken = any(p.path == "unknown" and p.library.blocking and p.threads == 1 for p in products)
+    repaired = (broken or trace.observer != "traced") and repairable(trace)
+    if repaired:
+        library = trace.libraries[0]
+        events = without_overlaps(trace.events)[["routine", "start", "end"]].tolist()
+        events = [event for event in events if event[0] != Routine.BYPASS]
+        found = repair(events, trace.resolution_ns, b_first=_b_first(library))
+        products = [_voted(call, library) for call in found]
+        stray = Counter({Routine.BYPASS: stray[Routine.BYPASS]})
+    not_covered = [*trace.not_covered, *_not_covered(products, stray)]
+    return Reading(products, not_covered, trace.resolution_ns, stray.total())
+
+
+def repairable(trace: Trace) -> bool:
+    """Noise can be undone in a trace of one calibrated build on one thread."""
+    one_build = len(trace.libraries) == 1 and trace.libraries[0].blocking is not None
+    return one_build and len(np.unique(trace.events["thread"])) == 1
+
+
+def _multiplied(call: Call, library: Library) -> bool:
+    """On Intel CPUs, MKL runs some thin products through none of the watched routines."""
+    intel = library.blocking is not None and library.blocking.nest == "mkl-intel"
+    return bool(call.threads) or (intel and not call.batched)
+
+
+def _b_first(library: Library) -> bool:
+    return library.blocking is not None and library.blocking.b_first
+
+
+def _product(call: Call, library: Library) -> Product:
+    routines = {event[0] for events in call.threads.values() for event in events}
+    scaled = Routine.BETA in routines
+    product = Product(
+        library, call.start, call.end, "unknown", threads=len(call.threads), scaled=scaled
+    )
+    unpacked = routines - {Routine.BETA}
+    if unpacked == {Routine.DIRECT}:
+        product = replace(product, calls=sum(map(len, call.threads.values())))
+    if len(unpacked) == 1 and unpacked <= _PATHS.keys():
+        return _unpacked(product, unpacked.pop())
+    blocking = library.blocking
+    if blocking is None or call.batched:
+        return product
+    shares = []
+    for events in call.threads.values():
+        panels = read_panels(events, b_first=_b_first(library))
+        if panels is None:
+            return product
+        shares.append(panels)
+    if len(shares) > 1:
+        m, n, k = _shared_ranges(blocking, shares)
+        return replace(product, path="blocked", m=m, n=n, k=k)
+    counts = [panel.counts for panel in shares[0]] if shares else []
+    if not counts or not _regular(shares[0], blocking):
+        return product
+    m, n, k = blocking.ranges(counts)
+    return replace(product, path="blocked", m=m, n=n, k=k, panels=tuple(counts), timed=shares[0])
+
+
+def _unpacked(product: Product, routine: int | None) -> Product:
+    product = replace(product, path=_PATHS.get(routine, "unknown"))
+    if routine == Routine.SMALL and (most := product.library.small_macs):
+        return replace(product, m=(1, most), n=(1, most), k=(1, most), most_macs=most)
+    return product
+
+
+def _regular(panels: list[TimedPanel], blocking: Blocking) -> bool:
+    """All panels are alike, but for those of whole blocks of n before the rest."""
+    last = panels[-1].counts
+    whole = Panel(blocking.most_strips, last.outer)
+    return all(panel.counts in (last, whole) and not panel.borrowed for panel in panels)
+
+
+def _shared_ranges(blocking: Blocking, shares: list[list[TimedPanel]]) -> tuple[Range, ...]:
+    """Ranges for a product that several threads ran, which hold however it was divided."""
+    most = max(map(len, shares))
+    if blocking.nest != "openblas":
+        each = [blocking.ranges([panel.counts for panel in panels]) for panels in shares]
+        return tuple(
+            (max(low for low, _ in axis), sum(high for _, high in axis))
+            for axis in zip(*each, strict=True)
+        )
+    width, spare = len(blocking.strips), max(blocking.strips)
+    strips = [max(panel.counts.inner for panel in panels) for panels in shares]
+    # Each thread packs its own columns once a panel, in two halves that each end in a remainder.
+    n = sum(max(1, (count - 2 * spare) * width + 2) for count in strips), sum(strips) * width
+    k = sizes_with(most, blocking.k_block)
+    if n[1] >= blocking.n_block * len(shares):
+        n, k = (n[0], n[1] * most), (1, k[1])
+    # Threads that divide m borrow each other's strips, one or two from each.
+    borrowed = max(panels[0].borrowed for panels in shares)
+    groups = [
+        len(shares) // size
+        for size in range(1, len(shares) + 1)
+        if len(shares) % size == 0 and size - 1 <= borrowed <= 2 * (size - 1)
+    ] or [1, len(shares)]
+    rows = [sizes_with(len(panels[0].outer) + 1, blocking.m_block) for panels in shares]
+    m = sum(low for low, _ in rows) // max(groups), sum(high for _, high in rows) // min(groups)
+    return m, n, k
+
+
+def _voted(call: Repaired, library: Library) -> Product:
+    """The counts that most panels show, widened by one where too few of them agree."""
+    product = Product(library, call.start, call.end, "unknown", scaled=call.scaled)
+    if not call.panels or library.blocking is None:
+        return _unpacked(product, call.bypass)
+    seen = [panel.counts for panel in call.panels]
+    usual = Panel(*(median_low(counts) for counts in zip(*seen, strict=True)))
+    if seen.count(usual) * 2 <= len(seen):
+        usual = Panel(usual.inner, max(panel.outer for panel in seen))
+    depth = max(1, round(sum(panel.inner for panel in seen) / usual.inner))
+    certain = depth == len(seen) and seen.count(usual) > max(1, depth / 2)
+    m, n, k = library.blocking.ranges([usual] * depth)
+    if not certain:
+        fewest = Panel(max(1, usual.inner - 1), max(0, min(p.outer for p in seen) - 1))
+        most = Panel(max(p.inner for p in seen) + 1, max(p.outer for p in seen) + 1)
+        shallow, deep = sorted((depth, len(seen)))
+        m, n, k = library.blocking.ranges_between([fewest] * shallow, [most] * deep)
+    timed = call.panels if set(seen) == {usual} else []
+    panels = (usual,) * depth
+    return replace(
+        product, path="blocked", m=m, n=n, k=k, panels=panels, certain=certain, timed=timed
+    )
+
+
+def _sighted(seen: Sighting, library: Library) -> Product:
+    product = Product(library, seen.start, seen.end, "unknown", certain=False, rough=True)
+    if not seen.panels or library.blocking is None:
+        return _unpacked(product, None if seen.panels else Routine.SMALL)
+    fewest, most = ([change(panel) for panel in seen.panels] for change in (fewer, more))
+    m, n, k = library.blocking.ranges_between(fewest, most)
+    return replace(product, path="blocked", m=m, n=n, k=k, panels=seen.panels)
+
+
+def _not_covered(products: list[Product], stray: Counter[Routine]) -> list[str]:
+    paths = Counter(product.path for product in products)
+    unknown = Counter(p.library for p in products if p.path == "unknown")
+    counted = {
+        "calls went to oneDNN or NNPACK, not BLAS (torch.backends.mkldnn.enabled = False sends "
+        "convolutions through BLAS)": stray[Routine.BYPASS],
+        "small products skipped the blocked loops": paths["small"],
+        "matrix-vector products skipped the blocked loops": paths["vector"],
+        "kernel calls belong to routines other than gemm, such as syrk": stray[Routine.KERNEL],
+        **{
+            f"products on {library} followed no known loops"
+            + ("" if library.blocking else ": it is an unknown build"): count
+            for library, count in unknown.items()
+        },
+    }
+    return [f"{count:,} {what}" for what, count in counted.items() if count]

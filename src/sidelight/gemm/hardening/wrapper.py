@@ -1,0 +1,94 @@
+"""`harden`: runs a torch model's products as identical tiles. See docs/gemm.md."""
+
+import threading
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from sidelight.gemm.hardening.tiled_ops import CutWeights, TiledOps
+from sidelight.gemm.hardening.tiles import Tile, run_dummies
+
+Model = TypeVar("Model", bound=torch.nn.Module)
+# 208 columns pad the usual feature maps (196, 784 and 3,136 places) by only 6%.
+TILE: Tile = (64, 208, 64)
+
+_running = threading.local()
+
+
+def harden(model: Model, *, budget: int | None = None, tile: Tile = TILE) -> Model:
+    """Make `model` run its linear, convolution and attention products as identical tiles.
+
+    The model is changed in place and returned, for inference on the CPU. Without a `budget`, the
+    number of tiles shows the total work. With one, dummy tiles bring every call up to exactly that
+    many, and a call that needs more raises `ValueError`. After a call, `model.tiles_used` holds
+    the number that it needed. `tile` is the rows, columns and depth of one BLAS call.
+    """
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"harden takes a torch.nn.Module, not {type(model).__name__}")
+    if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
+        raise TypeError("harden cannot change TorchScript: give it the module before scripting")
+    if budget is not None and (not isinstance(budget, int) or budget < 1):
+        raise ValueError(f"budget must be a whole number of tiles above 0, not {budget!r}")
+    if len(tile) != 3 or not all(isinstance(size, int) and size >= 2 for size in tile):
+        raise ValueError(f"tile must be three whole numbers of at least 2, not {tile!r}")
+    hardening = Hardening(model, (tile[0], tile[1], tile[2]), budget)
+    # Every submodule, because `generate` calls a model's encoder without calling the model.
+    for module in model.modules():
+        forward = module.forward
+        plain = forward.__wrapped__ if isinstance(forward, _TiledForward) else forward
+        module.forward = _TiledForward(plain, hardening)
+    return model
+
+
+@dataclass
+class Hardening:
+    model: torch.nn.Module
+    tile: Tile
+    budget: int | None
+    weights: CutWeights = field(default_factory=CutWeights)
+
+    def call(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        modules = list(self.model.modules())
+        self.weights.refresh(modules)
+        attends = any(isinstance(module, torch.nn.MultiheadAttention) for module in modules)
+        ops = TiledOps(self.tile, self.weights)
+        with torch.no_grad(), _NoFastPaths() if attends else nullcontext(), ops:
+            result = forward(*args, **kwargs)
+        vars(self.model)["tiles_used"] = ops.tiles
+        if self.budget is not None:
+            if ops.tiles > self.budget:
+                raise ValueError(f"this call needs {ops.tiles} tiles; the budget is {self.budget}")
+            run_dummies(self.budget - ops.tiles, self.tile, ops.dtype)
+        return result
+
+
+def hardening_of(model: torch.nn.Module) -> Hardening | None:
+    return model.forward.hardening if isinstance(model.forward, _TiledForward) else None
+
+
+class _TiledForward:
+    """A class, not a closure, so that a hardened model can be copied and pickled."""
+
+    def __init__(self, forward: Callable[..., Any], hardening: Hardening) -> None:
+        self.__wrapped__ = forward  # transformers reads the signature
+        self.hardening = hardening
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if getattr(_running, "active", False):
+            return self.__wrapped__(*args, **kwargs)
+        _running.active = True
+        try:
+            return self.hardening.call(self.__wrapped__, args, kwargs)
+        finally:
+            _running.active = False
+
+
+class _NoFastPaths(TorchFunctionMode):
+    """While any such mode is on, torch.nn's attention layers avoid their one-piece kernels."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func(*args, **(kwargs or {}))

@@ -1,0 +1,134 @@
+"""Traces a model by name: a Hugging Face name or folder, an ONNX file, or MODULE:FACTORY."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from sidelight.errors import SidelightError, require_extra
+from sidelight.gemm.decode.calls import in_window
+from sidelight.gemm.search.inference import Public
+from sidelight.gemm.search.scoring import Truth
+from sidelight.gemm.trace import Trace
+from sidelight.gemm.tracing.child import run_child, thread_settings
+from sidelight.gemm.tracing.event_log import EventLog
+from sidelight.gemm.tracing.tracer import trace_of
+
+_MATRIX_LIMIT = 2**31
+
+
+@dataclass(frozen=True)
+class Setup:
+    """How to run a model."""
+
+    input: tuple[int, ...] | None = None
+    passes: int | None = None
+    """None is five, and more of a quick model."""
+    threads: int = 1
+    python: str | None = None
+    harden: bool = False
+    budget: int | None = None
+
+    @property
+    def repeats(self) -> tuple[int, float]:
+        return (self.passes, 0.0) if self.passes else (5, 0.5)
+
+
+@dataclass(frozen=True)
+class Subject:
+    trace: Trace
+    public: Public
+    truth: Truth
+    """For scoring only."""
+    replayed: bool = False
+    hardened: bool = False
+    budget: int | None = None
+    python: str | None = None
+    rerouted: bool = False
+    """Whether convolutions that would have gone to oneDNN were sent through BLAS."""
+
+
+def parse_input(text: str | None) -> tuple[int, ...] | None:
+    if text is None:
+        return None
+    parts = re.split(r"\s*[x×,]\s*", text.strip().lower())
+    sizes = tuple(int(part) if re.fullmatch(r"[0-9]{1,7}", part) else 0 for part in parts)
+    sizes = sizes[1:] if len(sizes) == 4 and sizes[0] == 1 else sizes
+    if len(sizes) > 3 or not all(sizes):
+        raise SidelightError(
+            f'--input: "{text}" is not one image (3x224x224), a batch of vectors (8x784) or a '
+            "number of tokens (128)"
+        )
+    return sizes
+
+
+def trace_model(name: str, setup: Setup) -> Subject:
+    if name.lower().endswith(".onnx"):
+        if setup.harden:
+            raise SidelightError("--harden needs a torch model: an ONNX graph is only replayed")
+        require_extra("onnx", "onnx")
+        from sidelight.gemm.workloads.onnx_graph import read_graph
+
+        return _replayed(name, read_graph(Path(name), setup.input), setup)
+    if Path(name).is_file():
+        raise SidelightError(
+            f"{name}: loading a saved torch model would run code from it; give an .onnx file, a "
+            "Hugging Face folder, or MODULE:FACTORY"
+        )
+    return trace_models([name], setup)[0]
+
+
+def trace_models(names: Sequence[str], setup: Setup) -> list[Subject]:
+    """Torch models, one after another in one child process."""
+    if setup.python is None:
+        require_extra("models", "torch")
+    job = {
+        "models": [(name, ":" in name and not Path(name).is_dir()) for name in names],
+        "input": setup.input,
+        "passes": setup.repeats,
+        "harden": setup.harden,
+        "budget": setup.budget,
+    }
+    threads = thread_settings(setup.threads)
+    answer, log = run_child("torch_queries", job, python=setup.python, environment=threads)
+    if not answer["cuda"]:
+        log.notes.get("opaque", {}).pop("libcublas", None)  # a CUDA build loads it regardless
+    return [
+        replace(_subject(model, _during(log, model["passes"], name)), python=setup.python)
+        for name, model in zip(names, answer["models"], strict=True)
+    ]
+
+
+def _during(log: EventLog, passes: list[tuple[int, int]], name: str) -> Trace:
+    events = in_window(log.events, (passes[0][0], passes[-1][1])).copy()
+    used, events["library"] = np.unique(events["library"], return_inverse=True)
+    builds = [log.builds[library] for library in used if log.builds]
+    return trace_of(replace(log, events=events, builds=builds), f'"{name}"', passes)
+
+
+def _replayed(name: str, model: dict[str, Any], setup: Setup) -> Subject:
+    products = model["truth"]["products"]
+    if not products:
+        left_out = "; ".join(model.get("not_covered", ())) or "it has none"
+        raise SidelightError(f"{name}: no matrix products to replay: {left_out}")
+    if any(max(m * k, n * k, m * n) > _MATRIX_LIMIT for m, n, k in products):
+        raise SidelightError(f"{name}: a matrix of over 2**31 values is too large to replay")
+    job = {"cases": [{"products": [products]}], "precision": "float32", "passes": setup.repeats}
+    answer, log = run_child("product_replay", job, environment=thread_settings(setup.threads))
+    trace = _during(log, answer["passes"][0], name)
+    trace = replace(trace, not_covered=[*trace.not_covered, *model.get("not_covered", ())])
+    return replace(_subject(model, trace), replayed=True)
+
+
+def _subject(model: dict[str, Any], trace: Trace) -> Subject:
+    return Subject(
+        trace,
+        Public(tuple(model["input"]), model["outputs"]),
+        Truth.from_json(model["truth"]),
+        hardened=model.get("hardened", False),
+        budget=model.get("budget"),
+        rerouted=model.get("rerouted", False),
+    )

@@ -1,0 +1,1 @@
+"""From matrix products to the architectures that could have run them."""

@@ -1,0 +1,270 @@
+"""Every convolutional or fully connected network that the priors and the products allow.
+
+A network is a stem, then plain, residual or branching blocks, then fully connected layers. Each
+method returns the options for the products from `at` onwards, and is cached on the tensor that
+reaches them, which is what keeps the count polynomial.
+"""
+
+from collections.abc import Iterator, Sequence
+from functools import cache
+from itertools import accumulate, product
+from typing import NamedTuple
+
+from sidelight.gemm.network import Network, Node, Side, pooled, strided
+from sidelight.gemm.search.candidate_set import Forest, Options, Picks
+from sidelight.gemm.search.possible_sizes import Anything, Evidence, output_layer
+from sidelight.gemm.search.priors import Priors
+
+
+class Style(NamedTuple):
+    """What a uniform network has committed to so far. Empty is undecided."""
+
+    block: str = ""
+    downsampling: str = ""
+    projection: str = ""
+
+
+class Block(NamedTuple):
+    kind: str
+    pool: str = ""
+    depths: tuple[int, ...] = (1,)
+    """The convolutions on each path."""
+    projection: str = ""
+    """Whether a shortcut's 1x1 convolution runs before or after the path that it skips."""
+
+
+class Convnets:
+    def __init__(self, evidence: Sequence[Evidence], priors: Priors, outputs: int | None) -> None:
+        self._evidence, self._priors, self._outputs = evidence, priors, outputs
+        self._end = len(evidence)
+        # Before any trace all widths are alike, so one of them can stand for the rest.
+        self._blank = isinstance(evidence[0], Anything)
+        forest = Forest()
+        self._pick, self._either, self._both = forest.pick, forest.either, forest.both
+        for name in ("body", "taps", "link", "widths", "onward", "joined", "dense", "hidden"):
+            setattr(self, f"_{name}", cache(getattr(self, f"_{name}")))
+
+    def options(self, inputs: Sequence[tuple[int, ...]]) -> Options | None:
+        return self._either(
+            self._both(
+                self._pick("input", [shape]),
+                self._body(0, shape[0], (shape[1], shape[2]), Style())
+                if len(shape) == 3
+                else self._dense(0, shape[1], shape[0]),
+            )
+            for shape in inputs
+        )
+
+    def _body(self, at: int, channels: int, side: Side, style: Style) -> Options | None:
+        if at == self._end:
+            return self._pick("end", [None])
+        options = [self._head(at, channels, side)] if at else []
+        for pool in ("", "pool") if at and min(side) > 1 else ("",):
+            inner = pooled(side) if pool else side
+            options += self._plain(at, channels, inner, style, pool)
+            if at:
+                options += self._residual(at, channels, inner, style, pool)
+                options += self._branching(at, channels, inner, style, pool)
+        return self._either(options)
+
+    def _styled(
+        self, style: Style, block: str, *downsampling: str, order: str = ""
+    ) -> Style | None:
+        """The style after one more block, or None if a uniform network would not have it."""
+        if not self._priors.uniform:
+            return style
+        ways = {style.downsampling, *downsampling} - {""}
+        orders = {style.projection, order} - {""}
+        # Plain layers may stand between branching blocks, but not between residual ones.
+        fits = style.block in ("", block) or (style.block, block) == ("branch", "")
+        if not fits or len(ways) > 1 or len(orders) > 1:
+            return None
+        return Style(style.block or block, "".join(ways), "".join(orders))
+
+    def _strides(self, side: Side) -> list[int]:
+        return [stride for stride in sorted(self._priors.strides) if stride <= min(side)]
+
+    def _plain(
+        self, at: int, channels: int, side: Side, style: Style, pool: str
+    ) -> Iterator[Options | None]:
+        for stride in self._strides(side):
+            after = self._styled(style, "", pool * (at > 1), "stride" * (at > 0 and stride > 1))
+            if after and (taps := self._taps(at, channels, side, stride)):
+                rest = self._onward(at, at, strided(side, stride), after, 0)
+                yield self._both(self._pick((at, "block"), [Block("plain", pool)]), taps, rest)
+
+    def _residual(
+        self, at: int, channels: int, side: Side, style: Style, pool: str
+    ) -> Iterator[Options | None]:
+        opening = self._priors.uniform and not style.block
+        if opening and at > self._priors.stem_layers:
+            return
+        for span, order, stride in product(
+            sorted(self._priors.shortcut_spans), ("", "before", "after"), self._strides(side)
+        ):
+            ways = pool * (not opening), "stride" * (stride > 1)
+            after = self._styled(style, f"residual {span}", *ways, order=order)
+            first, following = at + (order == "before"), at + span + bool(order)
+            if not after or following > self._end or (stride > 1 and not order):
+                continue
+            last, projection = first + span - 1, at if order == "before" else at + span
+            path = self._either(
+                self._path(
+                    first, channels, side, [stride if i == where else 1 for i in range(span)]
+                )
+                for where in range(span if stride > 1 else 1)
+            )
+            if not path:
+                continue
+            block = self._pick((at, "block"), [Block("residual", pool, (span,), order)])
+            if not order:
+                if self._blank or (channels,) in self._widths(last):
+                    rest = self._body(following, channels, side, after)
+                    yield self._both(block, path, self._pick((last, "width"), [channels]), rest)
+            elif taps := self._taps(projection, channels, side, stride, 1):
+                # A shortcut is projected only when the block changes the tensor's shape.
+                other_than = channels if stride == 1 else 0
+                rest = self._onward(last, projection, strided(side, stride), after, other_than)
+                yield self._both(block, path, taps, rest)
+
+    def _branching(
+        self, at: int, channels: int, side: Side, style: Style, pool: str
+    ) -> Iterator[Options | None]:
+        after = self._styled(style, "branch", pool * (at > 1))
+        for count in range(2, self._priors.max_branches + 1):
+            for depths in product((1, 2), repeat=count):
+                starts = list(accumulate(depths, initial=at))
+                if not after or starts[-1] > self._end:
+                    continue
+                paths = [
+                    self._path(start, channels, side, [1] * depth)
+                    for start, depth in zip(starts, depths, strict=False)
+                ]
+                if all(paths):
+                    block = self._pick((at, "block"), [Block("branch", pool, depths)])
+                    lasts = tuple(start - 1 for start in starts[1:])
+                    yield self._both(block, *paths, self._joined(lasts, 0, side, after))
+
+    def _path(self, at: int, channels: int, side: Side, strides: list[int]) -> Options | None:
+        """Convolutions in a row, all but the number of filters of the last."""
+        parts = [self._taps(at, channels, side, strides[0])]
+        for step, stride in enumerate(strides[1:]):
+            side = strided(side, strides[step])
+            parts.append(parts[-1] and self._link(at + step, side, stride))
+        return self._both(*parts)
+
+    def _taps(
+        self, at: int, channels: int, side: Side, stride: int, only_size: int = 0
+    ) -> Options | None:
+        height, width = strided(side, stride)
+        sizes = [only_size] if only_size else sorted(self._priors.filter_sizes)
+        if not self._widths(at):
+            return None
+        return self._either(
+            self._pick((at, "filter"), [(size, stride)], misfit)
+            for size in sizes
+            if (misfit := self._evidence[at].misfit(height * width, None, channels * size**2))
+            is not None
+        )
+
+    def _link(self, at: int, side: Side, stride: int) -> Options | None:
+        return self._either(
+            self._both(taps, self._pick((at, "width"), group))
+            for group in self._widths(at)
+            if (taps := self._taps(at + 1, group[0], side, stride))
+        )
+
+    def _widths(self, at: int) -> list[tuple[int, ...]]:
+        """The filter counts that a product allows, in groups that lead to the same options."""
+        public = self._outputs if at == self._end - 1 else None
+        counts = [public] if public else self._priors.filter_counts
+        if self._blank:
+            return [tuple(counts)]
+        return [(count,) for count in counts if self._evidence[at].allows_n(count)]
+
+    def _onward(
+        self, last: int, twin: int, side: Side, style: Style, other_than: int
+    ) -> Options | None:
+        """The filters of product `last` and of its projection `twin`, and all that follows."""
+        options = []
+        for group in self._widths(last):
+            if self._blank or group in self._widths(twin):
+                counts = [count for count in group if count != other_than]
+                rest = self._body(max(last, twin) + 1, group[0], side, style) if counts else None
+                options.append(rest and self._both(self._pick((last, "width"), counts), rest))
+        return self._either(options)
+
+    def _joined(
+        self, lasts: tuple[int, ...], total: int, side: Side, style: Style
+    ) -> Options | None:
+        """The filters at the end of each branch, and all that follows their concatenation."""
+        options = []
+        for group in self._widths(lasts[0]):
+            channels = group[0] if self._blank else total + group[0]
+            if lasts[1:]:
+                rest = self._joined(lasts[1:], channels, side, style)
+            else:
+                rest = self._body(lasts[0] + 1, channels, side, style)
+            options.append(rest and self._both(self._pick((lasts[0], "width"), group), rest))
+        return self._either(options)
+
+    def _head(self, at: int, channels: int, side: Side) -> Options | None:
+        if not self._evidence[at].allows_n(1):
+            return None
+        sides = {side: "", pooled(side): "pool"} if min(side) > 1 else {side: ""}
+        sides[1, 1] = "" if side == (1, 1) else "global_pool"
+        return self._either(
+            rest and self._both(self._pick((at, "block"), [Block("dense", pool)]), rest)
+            for (height, width), pool in sides.items()
+            for rest in [self._dense(at, 1 if self._blank else channels * height * width, 1)]
+        )
+
+    def _dense(self, at: int, features: int, batch: int) -> Options | None:
+        evidence = self._evidence[at]
+        if at == self._end - 1:
+            found = output_layer(evidence, self._outputs, batch, features)
+            return self._pick((at, "width"), [found[0]], found[1]) if found else None
+        if self._blank:
+            widths = self._pick((at, "width"), self._priors.widths)
+            return self._both(widths, self._dense(at + 1, 1, batch))
+        misfits = evidence.dense_misfits(self._priors.widths, batch, features)
+        return self._hidden(at, misfits, batch)
+
+    def _hidden(
+        self, at: int, misfits: tuple[tuple[int, float], ...], batch: int
+    ) -> Options | None:
+        return self._either(
+            rest and self._both(self._pick((at, "width"), [width], misfit), rest)
+            for width, misfit in misfits
+            for rest in [self._dense(at + 1, width, batch)]
+        )
+
+
+def assemble(picks: Picks, products: int) -> Network:
+    nodes = [Node("input")]
+
+    def add(op: str, *inputs: int, width: int = 0, taps: tuple[int, int] = (1, 1)) -> int:
+        nodes.append(Node(op, inputs, width, *taps))
+        return len(nodes) - 1
+
+    at = 0
+    while at < products:
+        block = picks.get((at, "block"), Block("dense"))
+        source = add(block.pool, len(nodes) - 1) if block.pool else len(nodes) - 1
+        if block.kind == "dense":
+            add("dense", source, width=picks[at, "width"])
+            at += 1
+            continue
+        ends = [source] if block.kind == "residual" and not block.projection else []
+        depths = {"": block.depths, "before": (1, *block.depths), "after": (*block.depths, 1)}
+        last_of_path = at + (block.projection == "before") + block.depths[0] - 1
+        for depth in depths[block.projection]:
+            end = source
+            for _ in range(depth):
+                width = picks.get((at, "width")) or picks[last_of_path, "width"]
+                end = add("conv", end, width=width, taps=picks[at, "filter"])
+                at += 1
+            ends.append(end)
+        if block.kind != "plain":
+            add("add" if block.kind == "residual" else "concat", *ends)
+    return Network(picks["input"], tuple(nodes))

@@ -1,0 +1,260 @@
+"""From a trace alone to the architectures that could have made it."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from math import log, log2
+from statistics import median
+
+from sidelight.gemm.decode.products import Product, Reading, read_products
+from sidelight.gemm.network import Architecture, Network, Transformer
+from sidelight.gemm.search import convnets, transformers
+from sidelight.gemm.search.candidate_set import (
+    Forest,
+    Options,
+    TooManyChoicesError,
+    cheapest,
+    values_left,
+)
+from sidelight.gemm.search.gaps import gap_misfit
+from sidelight.gemm.search.layer_ranges import Clue, surprise
+from sidelight.gemm.search.passes import gather_clues, split_passes
+from sidelight.gemm.search.possible_sizes import Anything, common_n
+from sidelight.gemm.search.priors import Priors
+from sidelight.gemm.trace import Trace
+
+LAYER_LIMIT = 320
+"""The most convolutional and fully connected layers that are searched."""
+PRODUCT_LIMIT = 200_000
+_RERANKED = 64
+_SLOWDOWNS = (0.82, 0.88, 0.94, 1.06, 1.13, 1.2, 1.28)
+_RETRIED_LIMIT = 100_000
+
+
+@dataclass(frozen=True)
+class Public:
+    """What anyone who can query the model already knows."""
+
+    input: tuple[int, ...] | None = None
+    """(channels, height, width), (batch, features) or (tokens,)."""
+    outputs: int | None = None
+
+
+@dataclass(frozen=True)
+class Candidate:
+    architecture: Architecture
+    misfit: float
+
+
+@dataclass(frozen=True)
+class Inference:
+    reading: Reading
+    clues: list[Clue]
+    passes: int
+    before: int = 0
+    by_loop_counts: int | None = None
+    """None when there were too many to count."""
+    after: int = 0
+    best: list[Candidate] = field(default_factory=list)
+    options: Options | None = None
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def bits(self) -> float:
+        return max(0.0, log2(self.before) - log2(self.after)) if self.before else 0.0
+
+    @property
+    def uniform(self) -> bool:
+        """Whether every product of the trace ran the same routines, as `harden` arranges."""
+        products = self.reading.products
+        kinds = {(p.signature, p.scaled, p.threads) for p in products}
+        return len(kinds) == 1 and products[0].path != "unknown"
+
+
+def long_gaps(inference: Inference) -> int:
+    """Gaps far above the usual one between two tiles: what is left of the layers' boundaries."""
+    gaps = [clue.gap_ns for clue in inference.clues]
+    usual = median(gaps)
+    return sum(gap > 8 * usual for gap in gaps)
+
+
+def infer(
+    trace: Trace,
+    priors: Priors,
+    public: Public,
+    *,
+    passes: int | None = None,
+    top: int = 10,
+    hardened: bool = False,
+    compared: bool = True,
+) -> Inference:
+    """With `hardened`, identical products are read as tiles and not as identical layers.
+
+    Without `compared`, the counts before the trace and before timing are left out.
+    """
+    reading = read_products(trace)
+    groups = split_passes(reading.products, trace.passes, passes)
+    if not any(groups):
+        return Inference(reading, [], 0, notes=["The trace holds no matrix products."])
+    seen = Inference(reading, gather_clues(groups, blur_ns=trace.resolution_ns), len(groups))
+    if seen.uniform and (hardened or len(seen.clues) > LAYER_LIMIT):
+        tiles = f"{len(seen.clues):,} identical tiles a pass"
+        return replace(seen, notes=[f"The trace is {tiles}, whose order bounds no layer's size."])
+    if not any(clue.product.path == "blocked" for clue in seen.clues):
+        return replace(seen, notes=["No product ran loops that can be counted."])
+    if len(seen.clues) > PRODUCT_LIMIT:
+        return replace(seen, notes=[f"A pass of over {PRODUCT_LIMIT:,} products is not searched."])
+    found = _search(reading, groups, priors, public, top)
+    first = found.best[0].architecture if found.best else None
+    # Twelve passes through one bare block look like one pass through twelve, which is likelier.
+    bare = isinstance(first, Transformer) and first.depth == 1 and not first.before + first.after
+    guessed = passes is None and not trace.passes and len(groups) > 1
+    if guessed and (bare or first is None) and len(reading.products) <= PRODUCT_LIMIT:
+        whole = _search(reading, [reading.products], priors, public, top)
+        found = whole if whole.after else found
+    return _compared(found, priors, public) if compared and found.after else found
+
+
+def _search(
+    reading: Reading, groups: list[list[Product]], priors: Priors, public: Public, top: int
+) -> Inference:
+    clues = gather_clues(groups, blur_ns=reading.resolution_ns)
+    seen = Inference(reading, clues, len(groups))
+    try:
+        options = candidates(clues, priors, public)
+        if not options and clues[0].macs_per_ns:
+            options = candidates(untimed := _untimed(clues), priors, public)
+            seen = replace(
+                seen, clues=untimed, notes=["Timing fitted no candidate and was left out."]
+            )
+    except TooManyChoicesError:
+        return replace(seen, notes=["The products leave too many architectures to count."])
+    if not options:
+        note = "No architecture within the priors runs these products: see --priors and --input."
+        return replace(seen, clues=clues, notes=[note])
+
+    best = []
+    for architecture, misfit in _likeliest(options, seen.clues, priors, public, top):
+        if isinstance(architecture, Network):
+            misfit += gap_misfit(architecture, clues)
+        best.append(Candidate(architecture, misfit))
+    best.sort(key=lambda candidate: candidate.misfit)
+    return replace(seen, after=options.count, best=best[:top], options=options)
+
+
+def _likeliest(
+    options: Options, clues: list[Clue], priors: Priors, public: Public, top: int
+) -> list[tuple[Architecture, float]]:
+    """By kernel times. A run may be slower or faster than the calibration, so speeds are tried."""
+    count = max(top, _RERANKED)
+    costs = {found: cost for cost, found in listed(options, len(clues), count)}
+    if clues[0].macs_per_ns and options.order * len(_SLOWDOWNS) < _RETRIED_LIMIT:
+        for slowdown in _SLOWDOWNS:
+            slowed = candidates([clue.slowed(slowdown) for clue in clues], priors, public)
+            for cost, found in listed(slowed, len(clues), count) if slowed else ():
+                cost += surprise(log(slowdown) / 0.05)
+                costs[found] = min(cost, costs.get(found, cost))
+    return sorted(costs.items(), key=lambda entry: entry[1])[:count]
+
+
+def _untimed(clues: list[Clue]) -> list[Clue]:
+    return [Clue(clue.product, clue.repeats, clue.gap_ns, 0.0) for clue in clues]
+
+
+def _compared(found: Inference, priors: Priors, public: Public) -> Inference:
+    before = max(found.after, _count_before(found.best[0].architecture, priors))
+    if not found.clues[0].macs_per_ns:
+        return replace(found, before=before, by_loop_counts=found.after)
+    try:
+        loose = candidates(_untimed(found.clues), priors, public)
+    except TooManyChoicesError:
+        loose = None
+    return replace(found, before=before, by_loop_counts=loose.count if loose else None)
+
+
+def candidates(clues: Sequence[Clue], priors: Priors, public: Public) -> Options | None:
+    stacks = transformers.Transformers(clues, priors, public.input, public.outputs).options()
+    if len(clues) > LAYER_LIMIT:
+        return stacks
+    with deep_recursion():
+        inputs = network_inputs(clues, priors, public)
+        networks = convnets.Convnets(clues, priors, public.outputs).options(inputs)
+    either = Forest().either([stacks, networks])
+    if either and stacks and networks:
+        either.order = stacks.order + networks.order
+    return either
+
+
+def network_inputs(clues: Sequence[Clue], priors: Priors, public: Public) -> list[tuple[int, ...]]:
+    if public.input:
+        return [public.input] if len(public.input) > 1 else []
+    images = [(c, side, side) for c in (3, 1) for side in sorted(priors.image_sides)]
+    # Like the output's width, a vector's length is public: one stand-in serves.
+    first = clues[0]
+    for batch in common_n(clues)[:1]:
+        lengths = range(min(first.product.k[1], 2**15), first.product.k[0] - 1, -16)
+        fits = [
+            (min(misfit for _, misfit in widths), length)
+            for length in lengths[:512]
+            if (widths := first.dense_misfits(priors.widths, batch, length))
+        ]
+        length = min(fits)[1] if fits and len(clues) > 1 else lengths.start
+        return [*images, (batch, length)]
+    return list(images)
+
+
+def listed(options: Options, products: int, count: int) -> list[tuple[float, Architecture]]:
+    return [
+        (cost, transformers.assemble(p) if "stack" in p else convnets.assemble(p, products))
+        for cost, p in cheapest(options, count)
+    ]
+
+
+def _count_before(example: Architecture, priors: Priors) -> int:
+    """The networks of this family; for convolutional ones, with this input and as many layers."""
+    if isinstance(example, Transformer):
+        return transformers.count_before(priors)
+    blank = [Anything()] * len(example.products())
+    with deep_recursion():
+        options = convnets.Convnets(blank, priors, 1).options([example.input])
+    return options.count if options else 0
+
+
+def layer_bits(inference: Inference, priors: Priors) -> list[dict[str, object]]:
+    """For each layer taken alone, the choices that the priors allow and those that are left."""
+    if not inference.options:
+        return []
+    left, best = values_left(inference.options), inference.best[0].architecture
+    rows: list[tuple[str, int, int]] = []
+    if isinstance(best, Transformer):
+        rows = [
+            ("depth", priors.max_depth, len({stack.depth for stack in left["stack"]})),
+            ("width", len(priors.widths), len({stack.width for stack in left["stack"]})),
+            ("heads", priors.max_heads, len({heads[0] for heads in left["heads"]})),
+            ("feed-forward", len(priors.widths), len(left["feed_forward"])),
+        ]
+    else:
+        lines = zip(best.nodes[1:], best.layers(), strict=True)
+        layers = [(node, line) for node, line in lines if node.width]
+        for at, (node, line) in enumerate(layers):
+            widths = priors.filter_counts if node.op == "conv" else priors.widths
+            before = len(widths) if at < len(layers) - 1 else 1
+            before *= len(priors.filter_sizes) * len(priors.strides) if node.op == "conv" else 1
+            after = len(left.get((at, "width"), [0])) * len(left.get((at, "filter"), [0]))
+            rows.append((line, before, min(before, after)))
+    return [
+        {"layer": name, "before": before, "after": after, "bits": round(log2(before / after), 2)}
+        for name, before, after in rows
+    ]
+
+
+@contextmanager
+def deep_recursion() -> Iterator[None]:
+    """The search descends a few frames for each layer."""
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(limit + 16 * LAYER_LIMIT)
+    try:
+        yield
+    finally:
+        sys.setrecursionlimit(limit)

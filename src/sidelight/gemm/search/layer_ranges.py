@@ -1,0 +1,228 @@
+"""What repeated passes say about each layer's product: its loop counts, and its timing."""
+
+from bisect import bisect_left
+from copy import copy
+from dataclasses import dataclass, field
+from functools import cache, cached_property
+from math import log, log1p
+
+import numpy as np
+
+from sidelight.gemm.blocking import blocks, first_and_last, store_overhead
+from sidelight.gemm.decode.products import Product
+
+# A kernel works on packed data in the cache, so its time follows its multiplications closely.
+# These allow for a calibration on a busy machine, and for a neighbour on the same core.
+_FASTEST, _SLOWEST = 0.7, 2.2
+# How far the ratio of a last block's time to a whole block's may stray from that of their sizes.
+_BELOW, _ABOVE = 0.05, 0.09
+# The usual relative errors of the model. They only rank candidates, and rule none out.
+_TAIL_ERROR, _KERNEL_ERROR, _STRIP_ERROR, _ROUGH_ERROR = 0.02, 0.04, 0.15, 0.3
+_STREAMED_PER_NS = 4.0
+"""Values that a core reads from memory, which is what a thin unpacked product waits for."""
+
+
+def surprise(error: float) -> float:
+    """The cost of an error, in units of the usual. It grows slowly, as outliers are common."""
+    return log1p(error * error)
+
+
+@dataclass(frozen=True, eq=False)
+class Clue:
+    """One product of the forward pass, as seen over all passes."""
+
+    product: Product
+    repeats: list[Product]
+    gap_ns: float
+    """The shortest time seen between the product before and this one."""
+    macs_per_ns: float
+    """0 to leave timing out."""
+    blur_ns: int = 0
+    """How far the observer's clock may be out."""
+    slowdown: float = 1.0
+    """Of this run against the calibration. It changes the ranking, and rules nothing out."""
+    _misfits: dict[tuple[int, int | None, int], float | None] = field(default_factory=dict)
+
+    def allows_n(self, n: int) -> bool:
+        product, blocking = self.product, self.product.library.blocking
+        if not product.n[0] <= n <= product.n[1]:
+            return False
+        if not (self._exact and blocking and blocking.nest == "openblas") or n > blocking.n_block:
+            return True
+        return blocking.strip_count(n) == product.panels[-1].inner
+
+    def allows(self, m: int, n: int | None, k: int) -> bool:
+        """Whether the loop counts allow this shape. An n of None is any n within one block."""
+        product, blocking = self.product, self.product.library.blocking
+        if not (product.m[0] <= m <= product.m[1] and product.k[0] <= k <= product.k[1]):
+            return False
+        if n is not None and not self.allows_n(n):
+            return False
+        if product.path == "vector":
+            return m == 1 or n == 1
+        if product.most_macs:
+            return m * (n or 1) * k <= product.most_macs
+        # In float64, MKL gives an odd k a further block only at times, so only ranges are used.
+        if self._exact and blocking and blocking.nest == "mkl":
+            return len(blocking.panels(m, n or product.n[0], k)) == len(product.panels)
+        return True
+
+    def misfit(self, m: int, n: int | None, k: int) -> float | None:
+        """How badly the shape fits the timing, from 0 up, or None if it is ruled out."""
+        if (m, n, k) not in self._misfits:
+            allowed = self.allows(m, n, k)
+            self._misfits[m, n, k] = self._timing_misfit(m, n, k) if allowed else None
+        return self._misfits[m, n, k]
+
+    def dense_misfits(self, widths: range, n: int, k: int) -> tuple[tuple[int, float], ...]:
+        """Each of `widths` that m could be, with its misfit."""
+        product = self.product
+        if not (product.k[0] <= k <= product.k[1] and self.allows_n(n)):
+            return ()
+        if product.path != "blocked" and not product.most_macs:
+            # Leaving k out lets every width before this layer share one set of options.
+            return _all_fitting(widths) if product.path != "vector" or n == 1 else ()
+        most = product.most_macs // (n * k) if product.most_macs else product.m[1]
+        within = widths[bisect_left(widths, product.m[0]) : bisect_left(widths, most + 1)]
+        return tuple((m, misfit) for m in within if (misfit := self.misfit(m, n, k)) is not None)
+
+    @property
+    def _exact(self) -> bool:
+        return self.product.certain and bool(self.product.panels)
+
+    def _timing_misfit(self, m: int, n: int | None, k: int) -> float | None:
+        product, blocking = self.product, self.product.library.blocking
+        if not self.macs_per_ns or product.path == "vector":
+            return 0.0
+        ideal_ns = m * (n or product.n[0]) * k / self.macs_per_ns / product.threads
+        if ideal_ns * _FASTEST > self.span_ns + 1000:
+            return None
+        if product.path == "small":
+            usual_ns = 500 + max(ideal_ns, m * k / _STREAMED_PER_NS)
+            return surprise(log(self.span_ns / usual_ns) / _ROUGH_ERROR if n else 3.0)
+        if self._cells is None or blocking is None:
+            return 0.0
+        if blocking.nest != "openblas":
+            padded_ns = (m + 16) * ((n or product.n[1]) + 4) * (k + 4) / self.macs_per_ns
+            if np.nanmin(self._cells) * self._cells[0].size > 2 * _SLOWEST * padded_ns + 2000:
+                return None
+            return self._kernel_misfit(m, n, k) if n else 0.0
+        if product.n[1] > blocking.n_block:
+            return 0.0
+        rows, last_rows = first_and_last(m, blocking.m_block)
+        depth, last_depth = first_and_last(k, blocking.k_block)
+        misfit = self._kernel_misfit(m, n, k) if n else 0.0
+        for ratio, seen in ((last_rows / rows, self.m_tail), (last_depth / depth, self.k_tail)):
+            if seen is not None:
+                low, middle, high = seen
+                if not low - _ABOVE <= ratio <= high + _BELOW:
+                    return None
+                misfit += surprise((middle - ratio) / _TAIL_ERROR)
+        if self._strip_ns:
+            unit_ns = len(blocking.strips) / self.macs_per_ns
+            usual_ns = (rows + 4) * (depth + 8) * unit_ns + self.blur_ns
+            fastest_ns = _FASTEST * rows * depth * unit_ns - self.blur_ns
+            if (
+                not fastest_ns
+                <= self._strip_ns
+                <= _SLOWEST * (usual_ns + 8 * depth * unit_ns) + 100
+            ):
+                return None
+            misfit += 0.0 if n else surprise(log(self._strip_ns / usual_ns) / _STRIP_ERROR)
+        return misfit
+
+    def _kernel_misfit(self, m: int, n: int, k: int) -> float:
+        usual_ns = m * n * k * store_overhead(k) / self.macs_per_ns
+        if n == 1 and (speed := round(self.product.library.column_macs_per_ns, 2)):
+            usual_ns = m * k * store_overhead(k) / speed
+        return surprise(log(self.kernel_ns / usual_ns / self.slowdown) / _KERNEL_ERROR)
+
+    @cached_property
+    def span_ns(self) -> float:
+        return float(max(1, min(repeat.end - repeat.start for repeat in self.repeats)))
+
+    @cached_property
+    def kernel_ns(self) -> float:
+        """The time in kernels, taking each call at the fastest that any pass ran it."""
+        if self._cells is None:
+            return self.span_ns
+        fastest = np.fmin.reduce(self._cells)
+        return max(1.0, float(np.nanmean(fastest)) * fastest.size)
+
+    @cached_property
+    def _cells(self) -> np.ndarray | None:
+        """Kernel durations by pass, panel and call."""
+        timed = [repeat.timed for repeat in self.repeats if repeat.timed]
+        if not timed or not self._exact or len(set(self.product.panels)) > 1:
+            return None
+        cells = np.array([[panel.inner + panel.outer for panel in panels] for panels in timed])
+        return None if np.isnan(cells).all() else cells
+
+    @cached_property
+    def _strips(self) -> np.ndarray | None:
+        """The time of a kernel call on one whole strip, by pass and panel."""
+        blocking = self.product.library.blocking
+        if self._cells is None or blocking is None:
+            return None
+        whole = self.product.panels[0].inner - max(blocking.strips)
+        return _low_median(self._cells[:, :, :whole]) if whole > 0 else None
+
+    @cached_property
+    def _strip_ns(self) -> float:
+        if self._strips is None:
+            return 0.0
+        first = self._strips[:, :-2] if self._strips.shape[1] > 2 else self._strips
+        return float(np.nan_to_num(_low_median(np.fmin.reduce(first))))
+
+    @cached_property
+    def m_tail(self) -> tuple[float, float, float] | None:
+        if self._cells is None or self.product.panels[0].outer < 3:
+            return None
+        outer = self._cells[:, :, self.product.panels[0].inner :]
+        return _spread(outer[:, :, -2:].mean(axis=2) / _low_median(outer[:, :, :-2]))
+
+    @cached_property
+    def k_tail(self) -> tuple[float, float, float] | None:
+        if self._strips is None or self._strips.shape[1] < 3:
+            return None
+        return _spread(self._strips[:, -2:].mean(axis=1) / _low_median(self._strips[:, :-2]))
+
+    def slowed(self, slowdown: float) -> "Clue":
+        twin = copy(self)  # keeps what was computed from the timings
+        vars(twin).update(slowdown=slowdown, _misfits={})
+        return twin
+
+    def some_m(self, n: int, k: int) -> int | None:
+        """A stand-in for an output width that was not given."""
+        low, high = self.product.m
+        blocking = self.product.library.blocking
+        step = blocking.m_block if blocking and self.product.path == "blocked" else high
+        tops = (
+            range(step, min(high, 2**20) + 1, step) if blocks(high, step) > 1 else [min(high, 512)]
+        )
+        tried = [m for top in tops for m in range(top, max(top - step, low - 1), -16)[:512]]
+        fits = [(self.misfit(m, n, k), -m) for m in tried if self.allows(m, n, k)]
+        if not fits:
+            return None
+        return -min(fits, key=lambda fit: (fit[0] is None, fit[0] or 0, fit[1]))[1]
+
+
+@cache
+def _all_fitting(widths: range) -> tuple[tuple[int, float], ...]:
+    return tuple((m, 0.0) for m in widths)
+
+
+def _low_median(values: np.ndarray) -> np.ndarray:
+    """Along the last axis, without NaN. An interruption only ever adds time, so it leans low."""
+    ordered = np.sort(np.maximum(values, 1), axis=-1)
+    middle = np.maximum((~np.isnan(values)).sum(axis=-1, keepdims=True) - 1, 0) // 2
+    return np.take_along_axis(ordered, middle, axis=-1)[..., 0]
+
+
+def _spread(ratios: np.ndarray) -> tuple[float, float, float] | None:
+    seen = ratios[~np.isnan(ratios)]
+    if len(seen) < 3:
+        return None
+    edge = 0.15 if len(seen) >= 8 else 0.0
+    low, middle, high = np.quantile(seen, [edge, 0.5, 1 - edge]).tolist()
+    return low, middle, high

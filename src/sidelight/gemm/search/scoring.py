@@ -1,0 +1,68 @@
+"""Scores a finished inference against the truth. Nothing that infers imports this."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from sidelight.gemm.blocking import Shape
+from sidelight.gemm.network import Architecture, Transformer, from_json
+from sidelight.gemm.search.convnets import Convnets
+from sidelight.gemm.search.inference import LAYER_LIMIT, Inference, Public, deep_recursion, listed
+from sidelight.gemm.search.possible_sizes import Only
+from sidelight.gemm.search.priors import Priors
+
+_LISTED = 4096
+
+
+@dataclass(frozen=True)
+class Truth:
+    products: list[Shape]
+    wiring: Architecture
+
+    @staticmethod
+    def from_json(stored: dict[str, Any]) -> "Truth":
+        return Truth([(m, n, k) for m, n, k in stored["products"]], from_json(stored["network"]))
+
+    def matches(self, candidate: Architecture) -> bool:
+        """A transformer's products fix all that a candidate says of it. Others need the wiring."""
+        if isinstance(candidate, Transformer):
+            return candidate.products() == self.products
+        return candidate == self.wiring
+
+
+def score(
+    inference: Inference, ranked: list[Architecture], truth: Truth, priors: Priors, public: Public
+) -> dict[str, Any]:
+    """`rank` is the truth's place in `ranked`, from 1, or None if it is not listed there."""
+    return {
+        "true_products": len(truth.products),
+        "ranges_holding": ranges_holding(inference, truth),
+        "among_candidates": among_candidates(inference, truth, priors, public),
+        "rank": next((at for at, found in enumerate(ranked, 1) if truth.matches(found)), None),
+    }
+
+
+def ranges_holding(inference: Inference, truth: Truth) -> int | None:
+    """How many products lie within their ranges, or None if they are not as many as the true."""
+    if len(inference.clues) != len(truth.products):
+        return None
+    return sum(
+        all(low <= size <= high for size, (low, high) in zip(shape, (p.m, p.n, p.k), strict=True))
+        for shape, p in zip(truth.products, (clue.product for clue in inference.clues), strict=True)
+    )
+
+
+def among_candidates(inference: Inference, truth: Truth, priors: Priors, public: Public) -> bool:
+    clues = inference.clues
+    if not inference.options or len(clues) != len(truth.products):
+        return False
+    if any(truth.matches(found) for _, found in listed(inference.options, len(clues), 256)):
+        return True
+    if isinstance(inference.best[0].architecture, Transformer) or len(clues) > LAYER_LIMIT:
+        return any(truth.matches(a) for _, a in listed(inference.options, len(clues), _LISTED))
+    # Too many to list: search again, among the candidates that have the true shapes.
+    narrowed = [Only(shape, clue) for shape, clue in zip(truth.products, clues, strict=True)]
+    with deep_recursion():
+        options = Convnets(narrowed, priors, public.outputs).options([public.input or (1, 1)])
+    return options is not None and any(
+        truth.matches(found) for _, found in listed(options, len(clues), _LISTED)
+    )

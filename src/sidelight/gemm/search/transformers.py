@@ -1,0 +1,199 @@
+"""Every stack of identical transformer blocks that the priors and the products allow."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import product
+from math import isqrt
+from typing import NamedTuple
+
+from sidelight.gemm.blocking import Shape
+from sidelight.gemm.network import Transformer, attention_shapes, fused_products
+from sidelight.gemm.search.candidate_set import Forest, Options, Picks, TooManyChoicesError
+from sidelight.gemm.search.layer_ranges import Clue
+from sidelight.gemm.search.possible_sizes import common_n, output_layer
+from sidelight.gemm.search.priors import Priors
+
+_TRIAL_LIMIT = 2_000_000
+_TOKEN_LIMIT = 16384
+
+
+class _Layout(NamedTuple):
+    """How the products divide into an embedding, blocks and output layers."""
+
+    before: int
+    depth: int
+    length: int
+    fused_qkv: bool
+    gated: bool
+
+    @property
+    def attention(self) -> range:
+        return range(1 if self.fused_qkv else 3, self.length - 3 - self.gated)
+
+
+class Transformers:
+    def __init__(
+        self,
+        clues: Sequence[Clue],
+        priors: Priors,
+        given: tuple[int, ...] | None,
+        outputs: int | None,
+    ) -> None:
+        self._clues, self._priors, self._given, self._outputs = clues, priors, given, outputs
+        self._forest = Forest()
+        self._trials = 0
+
+    def options(self) -> Options | None:
+        return self._forest.either(
+            option for layout in self._layouts() for option in self._stacks(layout)
+        )
+
+    def _layouts(self) -> Iterator[_Layout]:
+        image = self._given is not None and len(self._given) == 3
+        embeddings = (0, 1) if self._given is None else (int(image),)
+        for before, after, fused, gated in product(
+            embeddings, range(3), (True, False), (False, True)
+        ):
+            inside = len(self._clues) - before - after
+            for depth in range(1, self._priors.max_depth + 1):
+                layout = _Layout(before, depth, inside // depth, fused, gated)
+                if inside % depth == 0 and layout.attention and len(layout.attention) % 2 == 0:
+                    yield layout
+
+    def _misfit(self, layout: _Layout, offset: int, shape: Shape) -> float | None:
+        """Every block's loop counts must allow the shape, and most blocks' timing."""
+        self._trials += 1
+        if self._trials > _TRIAL_LIMIT:
+            raise TooManyChoicesError
+        first = layout.before + offset
+        clues = self._clues[first : first + layout.depth * layout.length : layout.length]
+        if not all(clue.allows(*shape) for clue in clues):
+            return None
+        fits = sorted(m for clue in clues if (m := clue.misfit(*shape)) is not None)
+        return (
+            fits[len(clues) // 2 - 1 if len(clues) > 1 else 0]
+            if len(fits) * 2 >= len(clues)
+            else None
+        )
+
+    def _total(self, layout: _Layout, first: int, shapes: Sequence[Shape]) -> float | None:
+        total = 0.0
+        for offset, shape in enumerate(shapes, first):
+            misfit = self._misfit(layout, offset, shape)
+            if misfit is None:
+                return None
+            total += misfit
+        return total
+
+    def _stacks(self, layout: _Layout) -> Iterator[Options | None]:
+        block = self._clues[layout.before : layout.before + layout.length]
+        linear = [*block[: layout.attention.start], *block[layout.attention.stop :]]
+        if not any(clue.product.path == "blocked" for clue in linear):
+            return
+        for tokens, patch in self._lengths(layout, linear):
+            for width in self._priors.widths:
+                output = self._misfit(layout, layout.attention.stop, (width, tokens, width))
+                if output is not None:
+                    yield self._stack(layout, tokens, patch, width, output)
+
+    def _lengths(self, layout: _Layout, linear: list[Clue]) -> list[tuple[int, tuple[int, int]]]:
+        """Token counts, each with the m and k of the patch embedding that makes them."""
+        allowed = [n for n in common_n(linear) if n <= _TOKEN_LIMIT]
+        if not layout.before:
+            given = self._given[0] if self._given and len(self._given) == 1 else None
+            fitting = [n for n in allowed if given in (n, None)]
+            # The length is not part of the architecture: keep one for each way to block attention.
+            kinds = {fused_products(n): n for n in reversed(fitting)}
+            whole = len(layout.attention)
+            return [
+                (n, (0, 0)) for calls, n in kinds.items() if whole % calls == 0 or n == fitting[0]
+            ]
+        images = [self._given] if self._given else [(3, s, s) for s in self._priors.image_sides]
+        return [
+            (patches + extra, (patches, channels * size**2))
+            for (channels, height, width), size in product(images, sorted(self._priors.patch_sizes))
+            for patches in [(height // size) * (width // size)]
+            for extra in (1, 0)  # a class token, or none
+            if patches and patches + extra in allowed
+        ]
+
+    def _stack(
+        self, layout: _Layout, tokens: int, patch: tuple[int, int], width: int, misfit: float
+    ) -> Options | None:
+        forest = self._forest
+        before = ((patch[0], width, patch[1]),) if layout.before else ()
+        embedding = self._clues[0].misfit(*before[0]) if before else 0.0
+        heads = forest.either(self._heads(layout, tokens, width))
+        if embedding is None or not heads:
+            return None
+        base = Transformer(tokens, layout.depth, width, 1, 1, 0, layout.gated, layout.fused_qkv, "")
+        feed_forward = forest.either(
+            forest.pick(
+                "feed_forward", [size], self._total(layout, layout.attention.stop + 1, shapes)
+            )
+            for size in self._priors.widths
+            for shapes in [[(size, tokens, width)] * (1 + layout.gated) + [(width, tokens, size)]]
+        )
+        return forest.both(
+            forest.pick("stack", [replace(base, before=before)], misfit + embedding),
+            heads,
+            feed_forward,
+            forest.either(self._output_layers(layout, tokens, width)),
+        )
+
+    def _heads(self, layout: _Layout, tokens: int, width: int) -> Iterator[Options | None]:
+        styles = {
+            tuple(attention_shapes(style, tokens, tokens, 0, 2)): style
+            for style in ("fused-causal", "fused", "eager")
+        }
+        for shapes, style in styles.items():
+            heads, spare = divmod(len(layout.attention), len(shapes) // 2)
+            if spare or width % heads or heads > self._priors.max_heads:
+                continue
+            head = width // heads
+            for kv_heads in _divisors(heads):
+                sizes = [width, head * kv_heads, head * kv_heads]
+                qkv = [(m, tokens, width) for m in ([sum(sizes)] if layout.fused_qkv else sizes)]
+                attention = attention_shapes(style, tokens, tokens, head, heads)
+                misfit = self._total(layout, 0, qkv + attention)
+                yield self._forest.pick("heads", [(heads, kv_heads, style)], misfit)
+
+    def _output_layers(self, layout: _Layout, tokens: int, width: int) -> Iterator[Options | None]:
+        """Up to two layers, on every token or on one. The first of two keeps the width."""
+        clues = self._clues[layout.before + layout.depth * layout.length :]
+        if not clues:
+            yield self._forest.pick("after", [()])
+            return
+        for n in {tokens, 1}:
+            misfit = clues[0].misfit(width, n, width) if len(clues) == 2 else 0.0
+            last = output_layer(clues[-1], self._outputs, n, width)
+            if last and misfit is not None:
+                shapes = ((width, n, width), (last[0], n, width))[-len(clues) :]
+                yield self._forest.pick("after", [shapes], misfit + last[1])
+
+
+def assemble(picks: Picks) -> Transformer:
+    stack: Transformer = picks["stack"]
+    heads, kv_heads, attention = picks["heads"]
+    return replace(
+        stack,
+        heads=heads,
+        kv_heads=kv_heads,
+        attention=attention,
+        feed_forward=picks["feed_forward"],
+        after=picks["after"],
+    )
+
+
+def _divisors(number: int) -> list[int]:
+    small = [d for d in range(1, isqrt(number) + 1) if number % d == 0]
+    return sorted({*small, *(number // d for d in small)}, reverse=True)
+
+
+def count_before(priors: Priors) -> int:
+    """Depths, widths, heads and feed-forward sizes, gated or not, with Q, K and V fused or not."""
+    groupings = {heads: len(_divisors(heads)) for heads in range(1, priors.max_heads + 1)}
+    attention = sum(
+        count for width in priors.widths for heads, count in groupings.items() if width % heads == 0
+    )
+    return priors.max_depth * attention * len(priors.widths) * 4

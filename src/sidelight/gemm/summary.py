@@ -1,0 +1,76 @@
+"""An inference as plain data, for JSON output and findings. See docs/gemm.md."""
+
+from collections.abc import Sequence
+from math import log2
+from typing import Any
+
+from sidelight.gemm.decode.products import Product
+from sidelight.gemm.network import to_json
+from sidelight.gemm.search.inference import Inference, layer_bits
+from sidelight.gemm.search.priors import Priors
+from sidelight.gemm.verification import Verified
+
+# JSON readers keep whole numbers exactly up to here. Larger counts are given as floats.
+_EXACT = 2**53
+
+
+def product_rows(products: Sequence[Product]) -> list[dict[str, Any]]:
+    return [
+        {"m": list(p.m), "n": list(p.n), "k": list(p.k), "path": p.path, "threads": p.threads}
+        for p in products
+    ]
+
+
+def count_field(count: int | None) -> float | None:
+    if count is None or count <= _EXACT:
+        return count
+    return float(min(count, 10**308))
+
+
+def count_text(count: float) -> str:
+    return f"{count:,.0f}" if count < 1e7 else f"{min(count, 1e308):.1e}".replace("e+", "e")
+
+
+def account(inference: Inference, priors: Priors) -> dict[str, Any]:
+    counts = {
+        "before": inference.before,
+        "by_loop_counts": inference.by_loop_counts,
+        "after": inference.after,
+    }
+    return {
+        "libraries": sorted({str(product.library) for product in inference.reading.products}),
+        "passes": inference.passes,
+        "products_per_pass": len(inference.clues),
+        "candidates": {name: count_field(count) for name, count in counts.items()}
+        if inference.after
+        else None,
+        "bits_before": round(log2(inference.before), 1) if inference.before else None,
+        "bits_revealed": round(inference.bits, 1),
+        "bits_by_layer": layer_bits(inference, priors),
+        "best": [
+            {
+                "layers": candidate.architecture.layers(),
+                "misfit": round(candidate.misfit, 2),
+                "architecture": to_json(candidate.architecture),
+            }
+            for candidate in inference.best
+        ],
+        "not_covered": inference.reading.not_covered,
+        "notes": inference.notes,
+        "priors": priors.stated(),
+    }
+
+
+def ranking_rows(ranking: Sequence[Verified], inference: Inference) -> list[dict[str, Any]]:
+    """Candidates are named by their place in `best`, from 1."""
+    places = {candidate.architecture: place for place, candidate in enumerate(inference.best, 1)}
+    return [
+        {
+            "rank": entry.rank,
+            "candidate": places[entry.architecture],
+            "distance": round(entry.distance, 2),
+            "products_differing": entry.mismatches,
+            "inseparable_from": [places[ranking[twin].architecture] for twin in entry.twins],
+        }
+        for entry in ranking
+    ]

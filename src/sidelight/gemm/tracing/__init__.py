@@ -1,0 +1,1 @@
+"""Records the BLAS calls of a child that Sidelight starts."""

@@ -1,0 +1,86 @@
+"""Flush+Reload on a private copy of OpenBLAS's routines, in a child that Sidelight starts."""
+
+import os
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sidelight.errors import SidelightError
+from sidelight.gemm.decode.cache_hits import ROUND_NS, queries_in_sight
+from sidelight.gemm.decode.calls import PACK_A, PACK_B
+from sidelight.gemm.trace import EVENT, MEASURED, Events, Routine, Trace
+from sidelight.gemm.tracing.calibration import calibrate
+from sidelight.gemm.tracing.child import thread_settings
+from sidelight.gemm.tracing.event_log import Build, Running, started
+from sidelight.gemm.tracing.tracer import check_exit, uncovered
+from sidelight.probes import flush_reload
+from sidelight.probes.private_copy import private_copy
+
+_WATCHED = (Routine.FREE, Routine.PERMIT, Routine.ALLOC, *PACK_A, *PACK_B, Routine.KERNEL)
+_PAGES = 16  # native/gemm/share.c
+
+
+def watch_command(command: Sequence[str]) -> Trace:
+    calibration = flush_reload.calibrate()
+    if not calibration.has_signal:
+        raise SidelightError(f"this machine gives Flush+Reload no signal: {calibration}")
+    with private_copy(_PAGES) as copy:
+        # By path, so that it reaches a program behind a launcher that closes descriptors.
+        shared = {"SIDELIGHT_COPY": f"/proc/{os.getpid()}/fd/{copy.descriptor}"}
+        with started(command, thread_settings(1) | shared) as child:
+            os.sched_setaffinity(child.process.pid, {calibration.subject_core})
+            build, offsets = _shared_lines(child)
+            if build is None or Routine.KERNEL not in offsets:
+                check_exit(command, child.finish())
+                raise SidelightError(
+                    f'"{command[0]}" loaded no OpenBLAS that the cache observer can watch; '
+                    "without --observer cache, MKL is traced too"
+                )
+            with flush_reload.watching(copy, list(offsets.values()), calibration) as hits:
+                child.release()
+                log = child.finish()
+    check_exit(command, log)
+    events = events_of(hits.times_ns, np.array(list(offsets))[hits.lines])
+    passes = queries_in_sight(events)
+    if not passes:
+        raise SidelightError(
+            f'the cache observer saw no float32 products of "{command[0]}" in '
+            f"{len(hits.lines):,} hits. In calibration, {calibration}"
+        )
+    # Probing slows the routines and blurs their times, so only the loop counts are trusted.
+    library = replace(calibrate(build), kernel_macs_per_ns=0.0, column_macs_per_ns=0.0)
+    not_covered = [*uncovered(log), "float64 and matrix-vector products are not watched"]
+    return Trace(events, [library], not_covered, passes, MEASURED, ROUND_NS)
+
+
+def events_of(times_ns: NDArray[np.int64], routines: NDArray[np.int64]) -> Events:
+    """Hits in one round of probes share a time, and are put in the order that routines run."""
+    place = np.zeros(len(Routine), int)
+    place[list(_WATCHED)] = range(len(_WATCHED))
+    order = np.lexsort((place[routines], times_ns))
+    events = np.zeros(len(order), EVENT)
+    events["routine"] = routines[order]
+    events["start"] = events["end"] = times_ns[order] - times_ns[:1]
+    return events
+
+
+def _shared_lines(child: Running) -> tuple[Build | None, dict[Routine, int]]:
+    """Wait until the child has moved its routines into the copy, and say where each lies."""
+    while True:
+        ended, notes = child.process.poll() is not None, child.notes()
+        for kind, core, path in notes:
+            if kind == "ready":
+                places = [name.split() for kind, name, _ in notes if kind == "shared"]
+                offsets = {
+                    routine: int(offset)
+                    for symbol, offset in places
+                    for routine in _WATCHED
+                    if f"_{routine.name.lower()}" in symbol
+                }
+                return Build(path, "OpenBLAS", core, "float32"), offsets
+        if ended:
+            return None, {}
+        time.sleep(0.005)

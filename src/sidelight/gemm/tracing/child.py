@@ -1,0 +1,62 @@
+"""Runs a module of `workloads` under the tracer, in any Python."""
+
+import json
+import sys
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from sidelight.errors import SidelightError
+from sidelight.gemm.tracing.event_log import EventLog, describe_exit, run_traced
+
+# Makes this copy of Sidelight importable without putting its site-packages, and so its torch and
+# NumPy, on the path of another Python.
+_BOOTSTRAP = """
+import importlib, json, pathlib, sys, types
+sys.path[:] = [entry for entry in sys.path if entry]
+root, module, folder = sys.argv[1], sys.argv[2], pathlib.Path(sys.argv[3])
+sys.modules["sidelight"] = types.ModuleType("sidelight")
+sys.modules["sidelight"].__path__ = [root]
+try:
+    answer = importlib.import_module(module).run(json.loads((folder / "job").read_text()))
+except Exception as error:
+    kind = type(error).__name__
+    cause = (str(error).strip().splitlines() or [""])[0]
+    answer = {"error": cause if kind == "SidelightError" else f"{kind}: {cause}"}
+(folder / "answer").write_text(json.dumps(answer))
+"""
+# Memory is kept, as a server's allocator does. Page faults would fill the gaps between products.
+_STEADY_HEAP = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
+
+
+def thread_settings(threads: int) -> dict[str, str]:
+    return {f"{library}_NUM_THREADS": str(threads) for library in ("OPENBLAS", "OMP", "MKL")}
+
+
+def run_child(
+    module: str,
+    job: Mapping[str, Any],
+    *,
+    python: str | None = None,
+    environment: Mapping[str, str] | None = None,
+) -> tuple[dict[str, Any], EventLog]:
+    """What `run(job)` of the module returned, and the BLAS calls that it made."""
+    root = Path(__file__).parents[2]
+    with tempfile.TemporaryDirectory(prefix="sidelight-") as name:
+        folder = Path(name)
+        (folder / "job").write_text(json.dumps(job))
+        command = [python or sys.executable, "-c", _BOOTSTRAP, str(root)]
+        with (folder / "output").open("wb") as output:
+            log = run_traced(
+                [*command, f"sidelight.gemm.workloads.{module}", name],
+                {**thread_settings(1), **_STEADY_HEAP, **(environment or {})},
+                output,
+            )
+        if log.status or not (folder / "answer").exists():
+            last = (folder / "output").read_text(errors="replace").strip().splitlines()[-1:]
+            raise SidelightError(": ".join([f"the traced run {describe_exit(log.status)}", *last]))
+        answer: dict[str, Any] = json.loads((folder / "answer").read_text())
+    if "error" in answer:
+        raise SidelightError(answer["error"])
+    return answer, log

@@ -1,0 +1,179 @@
+"""Starts a child with the tracer preloaded, and reads the log that the tracer leaves."""
+
+import contextlib
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import IO, Literal, NamedTuple
+
+import numpy as np
+
+from sidelight.errors import SidelightError
+from sidelight.gemm.trace import EVENT, EVENT_LIMIT, Events, Routine
+
+# The layout of native/gemm/record.c.
+_HEADER_BYTES, _OBSERVING_AT = 64, 24
+_RAW_EVENT = np.dtype([("start", "i8"), ("end", "i8"), ("hook", "u4"), ("thread", "u4")])
+
+_ROUTINES = {
+    r"^_ZN2at": Routine.BYPASS,
+    r"gemv": Routine.GEMV,
+    r"gemm_thread": Routine.THREADED_DRIVER,
+    r"^mkl_blas_.gemm$": Routine.THREADED_DRIVER,
+    r"gemm_batch": Routine.BATCH_DRIVER,
+    r"gemm_[nt][nt]$": Routine.DRIVER,
+    r"small_kernel|pst": Routine.SMALL,
+    r"direct|nocopy": Routine.DIRECT,
+    r"beta|mscale": Routine.BETA,
+    r"itcopy|copyan": Routine.ITCOPY,
+    r"incopy|copyat": Routine.INCOPY,
+    r"oncopy|copybn": Routine.ONCOPY,
+    r"otcopy|copybt": Routine.OTCOPY,
+    r"kernel": Routine.KERNEL,
+}
+
+
+class Build(NamedTuple):
+    path: str
+    name: str
+    core: str
+    precision: Literal["float32", "float64"]
+
+
+@dataclass(frozen=True)
+class EventLog:
+    status: int
+    events: Events
+    builds: list[Build]
+    notes: dict[str, dict[str, str]]
+    """By kind (`started`, `blas`, `opaque`, `unhooked`, `hooked`): each name, with its file."""
+
+
+def tracer_path() -> Path | None:
+    spec = find_spec("sidelight.gemm.tracing.libsidelight_tracer")
+    return Path(spec.origin) if spec and spec.origin else None
+
+
+@dataclass(frozen=True)
+class Running:
+    """A child that has the tracer preloaded."""
+
+    process: "subprocess.Popen[bytes]"
+    folder: Path
+
+    def notes(self) -> list[tuple[str, str, str]]:
+        """Kind, name and file of what the tracer has said so far."""
+        lines = os.fsdecode((self.folder / "notes").read_bytes()).split("\n")[:-1]
+        fields = ([*line.split("\t", 2), "", ""] for line in lines)
+        return [(kind, name, path) for kind, name, path, *_ in fields]
+
+    def release(self) -> None:
+        """Let a child go on that is waiting for the cache observer."""
+        with (self.folder / "events").open("r+b") as file:
+            os.pwrite(file.fileno(), b"\1", _OBSERVING_AT)
+
+    def finish(self) -> EventLog:
+        return _read(self, self.process.wait())
+
+
+def run_traced(
+    command: Sequence[str],
+    environment: Mapping[str, str] | None = None,
+    output: IO[bytes] | None = None,
+) -> EventLog:
+    with started(command, environment, output) as child:
+        return child.finish()
+
+
+@contextlib.contextmanager
+def started(
+    command: Sequence[str],
+    environment: Mapping[str, str] | None = None,
+    output: IO[bytes] | None = None,
+) -> Iterator[Running]:
+    tracer = tracer_path()
+    if tracer is None:
+        raise SidelightError(
+            f"tracing needs Linux with glibc on x86-64 or Arm64, and this is {sys.platform}"
+            if sys.platform != "linux"
+            else "the tracer was not built with this copy of Sidelight; install it again"
+        )
+    with tempfile.TemporaryDirectory(prefix="sidelight-") as name:
+        folder = Path(name)
+        (folder / "notes").touch()
+        with (folder / "events").open("wb") as file:
+            file.truncate(_HEADER_BYTES + EVENT_LIMIT * _RAW_EVENT.itemsize)
+        # LD_PRELOAD cannot hold a path with a space in it.
+        (folder / "tracer.so").symlink_to(tracer)
+        variables = {**os.environ, **(environment or {}), "SIDELIGHT_TRACE": name}
+        variables["LD_PRELOAD"] = f"{variables.get('LD_PRELOAD', '')} {name}/tracer.so".strip()
+        try:
+            # Its own session, so that an interruption can stop everything that it started.
+            child = subprocess.Popen(
+                command, env=variables, stdout=output, stderr=output, start_new_session=True
+            )
+        except OSError as error:
+            raise SidelightError(f'cannot start "{command[0]}": {error.strerror}') from error
+        try:
+            yield Running(child, folder)
+        except BaseException:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(child.pid, signal.SIGKILL)
+            child.wait()
+            raise
+
+
+def _read(child: Running, status: int) -> EventLog:
+    folder = child.folder
+    count = int(np.fromfile(folder / "events", np.uint64, 1)[0])
+    if count > EVENT_LIMIT:
+        raise SidelightError(
+            f"the command made {count:,} BLAS calls and a trace holds {EVENT_LIMIT:,}; "
+            "trace a few forward passes only"
+        )
+    raw = np.fromfile(folder / "events", _RAW_EVENT, count, offset=_HEADER_BYTES)
+    raw = raw[raw["end"] > 0]
+    raw = raw[np.argsort(raw["start"], kind="stable")]
+
+    notes: dict[str, dict[str, str]] = {}
+    hooks: dict[int, tuple[str, str]] = {}
+    for kind, name, path in child.notes():
+        notes.setdefault("hooked" if kind.isdigit() else kind, {})[name] = path
+        if kind.isdigit():
+            hooks[int(kind)] = name, path
+    cores = {
+        path: name.partition("_kernel_")[2]
+        for name, path in hooks.values()
+        if re.match(r"sgemm_kernel_", name)
+    }
+
+    used, hook_of_event = np.unique(raw["hook"], return_inverse=True)
+    builds: dict[Build, int] = {}
+    routines, libraries = [], []
+    for symbol, path in (hooks[hook] for hook in used.tolist()):
+        routines.append(next(r for pattern, r in _ROUTINES.items() if re.search(pattern, symbol)))
+        double = re.search(r"(^|_)dgem[mv]", symbol)
+        name = "OpenBLAS" if path in cores else "MKL"
+        build = Build(path, name, cores.get(path, ""), "float64" if double else "float32")
+        bypass = routines[-1] == Routine.BYPASS
+        libraries.append(0 if bypass else builds.setdefault(build, len(builds)))
+
+    events = np.empty(len(raw), EVENT)
+    events["routine"] = np.array(routines, np.uint8)[hook_of_event]
+    events["library"] = np.array(libraries, np.uint8)[hook_of_event]
+    events["thread"] = np.unique(raw["thread"], return_inverse=True)[1]
+    events["start"], events["end"] = raw["start"], raw["end"]
+    return EventLog(status, events, list(builds), notes)
+
+
+def describe_exit(status: int) -> str:
+    if status >= 0:
+        return f"exited with status {status}"
+    return f"was killed by signal {-status} ({signal.strsignal(-status)})"

@@ -1,0 +1,104 @@
+"""Reads the products and wiring of an ONNX graph. Nothing in the file is run."""
+
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from sidelight.errors import SidelightError
+from sidelight.files.disk import MIB, read_bytes
+from sidelight.gemm.workloads.truth_recorder import Recorder
+
+_POOLS = {"MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool"}
+_UNREPLAYED = {
+    *("ConvTranspose", "ConvInteger", "QLinearConv", "MatMulInteger", "QLinearMatMul", "Einsum"),
+    *("LSTM", "GRU", "RNN", "Attention", "If", "Loop", "Scan"),
+}
+
+
+def read_graph(path: Path, given: tuple[int, ...] | None) -> dict[str, Any]:
+    """The same description that a traced torch model gives of itself, and what was left out."""
+    content = read_bytes(path, limit_bytes=2048 * MIB)
+    try:
+        model = onnx.load_model_from_string(content)
+        weights = {tensor.name for tensor in model.graph.initializer}
+        inputs = [value for value in model.graph.input if value.name not in weights]
+        public_input = _fix_inputs(inputs, given)
+        _forget_weights(model)
+        graph = onnx.shape_inference.infer_shapes(model, data_prop=True).graph
+    except SidelightError as error:
+        raise SidelightError(f"{path}: {error}") from error
+    except Exception as error:  # protobuf and onnx's checker each raise their own kinds
+        cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
+        raise SidelightError(f"{path}: not a readable ONNX model ({cause})") from error
+
+    shapes = {tensor.name: list(tensor.dims) for tensor in graph.initializer}
+    for value in (*graph.input, *graph.value_info, *graph.output):
+        tensor = value.type.tensor_type
+        if tensor.HasField("shape") and all(dim.dim_value > 0 for dim in tensor.shape.dim):
+            shapes[value.name] = [dim.dim_value for dim in tensor.shape.dim]
+    recorder = Recorder(inputs[0].name)
+    skipped = [node.op_type for node in graph.node if not _record(recorder, node, shapes)]
+    result = shapes.get(graph.output[0].name) if graph.output else None
+    return {
+        "input": public_input,
+        "outputs": result[1 if len(result) == 4 else -1] if result else None,
+        "truth": recorder.truth(public_input),
+        "not_covered": [
+            f"{skipped.count(op)} {op} nodes could not be replayed" for op in sorted(set(skipped))
+        ],
+    }
+
+
+def _fix_inputs(inputs: list[Any], given: tuple[int, ...] | None) -> list[int]:
+    """Give every open dimension a size, and return the first input as `--input` would give it."""
+    if not inputs:
+        raise SidelightError("the graph has no input")
+    for value in inputs:
+        dims = value.type.tensor_type.shape.dim
+        usual = [1, 3, 224, 224] if len(dims) == 4 else [1, 128, 128]
+        wanted = [1, *given][-len(dims) :] if given else usual
+        for dim, size in zip(dims, wanted, strict=False):
+            if given and value is inputs[0] and dim.dim_value not in (0, -1, size):
+                raise SidelightError(f"its input has a fixed size of {dim.dim_value}, not {size}")
+            dim.dim_value = dim.dim_value if dim.dim_value > 0 else size
+    first = inputs[0].type.tensor_type
+    sizes = [dim.dim_value for dim in first.shape.dim]
+    if len(sizes) == 4:
+        return sizes[1:]
+    tokens = len(sizes) == 3 or first.elem_type in (onnx.TensorProto.INT64, onnx.TensorProto.INT32)
+    return sizes[1:2] or sizes if tokens else [1, *sizes][-2:]
+
+
+def _forget_weights(model: Any) -> None:
+    """Shape inference copies the model, and needs the values of small tensors only."""
+    for tensor in model.graph.initializer:
+        if len(tensor.raw_data) > 1 << 16:
+            tensor.ClearField("raw_data")
+    del model.graph.value_info[:]
+
+
+def _record(recorder: Recorder, node: Any, shapes: dict[str, list[int]]) -> bool:
+    """False for a node that multiplies matrices in a way that cannot be replayed."""
+    op, output = node.op_type, node.output[0] if node.output else ""
+    options = {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute if a.type < 8}
+    known = all(name in shapes for name in (*node.input[:2], output))
+    if op == "Conv" and known:
+        stride, groups = options.get("strides", [1])[0], options.get("group", 1)
+        recorder.conv(node.input[0], output, shapes[node.input[1]], shapes[output], stride, groups)
+    elif op in ("Gemm", "MatMul") and known:
+        a, b, result = shapes[node.input[0]], shapes[node.input[1]], shapes[output]
+        k, m = a[0 if options.get("transA") else -1], result[-1] if len(b) > 1 else 1
+        # A batch against one weight matrix is a single product.
+        count = prod(result[:-2]) if len(b) > 2 else 1
+        recorder.matmul(node.input, output, (m, prod(result) // m // count, k), count)
+    elif (op in _POOLS or op == "ReduceMean") and known and len(shapes[node.input[0]]) == 4:
+        recorder.pool(node.input[0], output, shapes[node.input[0]], shapes[output])
+    else:
+        recorder.node({"Add": "add", "Concat": "concat"}.get(op, ""), node.input, output)
+        fused = node.domain not in ("", "ai.onnx") and any(
+            part in op for part in ("MatMul", "Gemm", "Conv", "Attention")
+        )
+        return not (fused or op in _UNREPLAYED or op in ("Conv", "Gemm", "MatMul"))
+    return True

@@ -1,0 +1,27 @@
+"""Child process: runs lists of products, and nothing between them, on NumPy's BLAS."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from sidelight.gemm.workloads.query_times import timed_rounds
+
+
+def run(job: dict[str, Any]) -> dict[str, Any]:
+    shapes = [shape for case in job["cases"] for products in case["products"] for shape in products]
+    a, b, c = (
+        np.ones(max(shape[i] * shape[j] for shape in shapes), job["precision"])
+        for i, j in ((0, 2), (1, 2), (0, 1))
+    )
+
+    def forward(products: list[list[int]]) -> None:
+        for m, n, k in products:
+            # Row-major (n by k) times (k by m) is column-major (m by k) times (k by n).
+            np.dot(b[: n * k].reshape(n, k), a[: k * m].reshape(k, m), c[: n * m].reshape(n, m))
+
+    passes = []
+    for case in job["cases"]:
+        forwards = [partial(forward, products) for products in case["products"]]
+        passes += timed_rounds(forwards, *job["passes"])
+    return {"passes": passes}

@@ -1,0 +1,119 @@
+"""Child process: loads the audited torch model and answers a few queries with it."""
+
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from sidelight.errors import SidelightError
+from sidelight.files.models import load_named, load_pretrained
+from sidelight.gemm.hardening.wrapper import harden, hardening_of
+from sidelight.gemm.workloads.query_times import timed_rounds
+from sidelight.gemm.workloads.torch_truth import RecordingMode
+
+DEFAULT_TOKENS = 128
+
+
+def run(job: dict[str, Any]) -> dict[str, Any]:
+    # oneDNN's and NNPACK's convolutions cannot be traced, so they are sent through BLAS.
+    torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
+    torch.backends.nnpack.set_flags(False)
+    torch.backends.mha.set_fastpath_enabled(False)
+    torch.manual_seed(0)
+    models = [_serve(name, factory, job) for name, factory in job["models"]]
+    return {"models": models, "cuda": torch.cuda.is_initialized()}
+
+
+def load(
+    name: str, factory: bool, shape: list[int] | None
+) -> tuple[Any, torch.Tensor, dict[str, Any]]:
+    """The model, an input for it, and the other arguments that it needs."""
+    return (_from_factory if factory else _from_config)(name, shape)
+
+
+def _serve(name: str, factory: bool, job: dict[str, Any]) -> dict[str, Any]:
+    model, example, extra = load(name, factory, job["input"])
+    model.eval()
+    with torch.no_grad():
+        with RecordingMode(example) as mode:
+            output = model(example, **extra)
+        mode.release()
+        if job["harden"]:
+            harden(model, budget=job["budget"])
+        [passes] = timed_rounds([lambda: model(example, **extra)], *job["passes"])
+    hardening = hardening_of(model)
+    answer = next((leaf for leaf in tree_leaves(output) if isinstance(leaf, torch.Tensor)), None)
+    public_input = _public(example)
+    return {
+        "passes": passes,
+        "input": public_input,
+        "outputs": None if answer is None else answer.shape[1 if answer.dim() == 4 else -1],
+        "hardened": hardening is not None,
+        "budget": hardening.budget if hardening else None,
+        "rerouted": hardening is None and mode.convolves and torch.backends.mkldnn.is_available(),
+        "truth": mode.recorder.truth(public_input),
+    }
+
+
+def _public(example: torch.Tensor) -> list[int]:
+    """The input as `--input` would give it."""
+    if example.dim() == 4:
+        return list(example.shape[1:])
+    if example.is_floating_point() and example.dim() <= 2:
+        return [1, *example.shape][-2:]
+    return [example.shape[min(1, example.dim() - 1)]]
+
+
+def _example(shape: list[int]) -> torch.Tensor:
+    if len(shape) == 1:
+        return torch.ones(1, shape[0], dtype=torch.long)
+    return torch.randn([1, *shape] if len(shape) == 3 else shape)
+
+
+def _from_factory(name: str, shape: list[int] | None) -> tuple[Any, torch.Tensor, dict[str, Any]]:
+    made = load_named(name)()
+    model, example = made if isinstance(made, tuple) and len(made) == 2 else (made, None)
+    if not isinstance(model, torch.nn.Module):
+        raise SidelightError(f'"{name}" returned {type(model).__name__}, not a torch.nn.Module')
+    if shape or not isinstance(example, torch.Tensor):
+        example = _example(shape or _usual_input(model, name))
+    return model, example, {}
+
+
+def _usual_input(model: Any, name: str) -> list[int]:
+    """What a transformers model says it takes, or else what the first layer suggests."""
+    first = next((part for part in model.modules() if list(part.parameters(recurse=False))), None)
+    takes = getattr(model, "main_input_name", None)
+    if takes == "pixel_values":
+        side = getattr(model.config, "image_size", 224)
+        return [
+            getattr(model.config, "num_channels", 3),
+            *([side] * 2 if isinstance(side, int) else side),
+        ]
+    if takes == "input_ids":
+        return [min(DEFAULT_TOKENS, getattr(model.config, "max_position_embeddings", 1 << 30))]
+    if takes is None and isinstance(first, torch.nn.Conv2d):
+        return [first.in_channels, 224, 224]
+    if takes is None and isinstance(first, torch.nn.Linear):
+        return [DEFAULT_TOKENS, first.in_features]
+    if takes is None and isinstance(first, torch.nn.Embedding):
+        return [DEFAULT_TOKENS]
+    raise SidelightError(
+        f'cannot tell what input "{name}" takes: give --input, or a factory that returns '
+        "(model, example_input)"
+    )
+
+
+def _from_config(name: str, shape: list[int] | None) -> tuple[Any, torch.Tensor, dict[str, Any]]:
+    """Shapes do not depend on the weights, so none are downloaded or unpickled."""
+    config = load_pretrained("AutoConfig", name)
+    import transformers
+
+    named = getattr(transformers, (config.architectures or ["AutoModel"])[0], None)
+    known = isinstance(named, type) and issubclass(named, transformers.PreTrainedModel)
+    build = named if named and known else transformers.AutoModel.from_config
+    model = build(config).float()
+    example = _example(shape or _usual_input(model, name))
+    if getattr(config, "is_encoder_decoder", False) and not example.is_floating_point():
+        return model, example, {"decoder_input_ids": example}
+    return model, example, {}

@@ -1,0 +1,59 @@
+"""Reads a torch model's true products and wiring from the operations that it dispatches."""
+
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from sidelight.gemm.network import attention_shapes
+from sidelight.gemm.workloads.truth_recorder import Recorder
+
+_POOLS = {"max_pool2d_with_indices", "max_pool2d", "avg_pool2d", "_adaptive_avg_pool2d"}
+
+
+class RecordingMode(TorchDispatchMode):
+    def __init__(self, example: torch.Tensor) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.recorder = Recorder(id(example))
+        self.convolves = False
+        self._alive: list[torch.Tensor] = []  # an id is reused once its tensor is freed
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # spares the import of torch's compiler
+
+    def release(self) -> None:
+        self._alive.clear()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        outputs = [leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
+        inputs = [leaf for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor)]
+        self._alive += outputs
+        if outputs and inputs:
+            self._record(func.overloadpacket.__name__.rstrip("_"), args, inputs, outputs[0])
+            for output in outputs[1:]:
+                self.recorder.follow([id(outputs[0])], id(output))
+        return result
+
+    def _record(self, op: str, args: Any, inputs: list[torch.Tensor], output: torch.Tensor) -> None:
+        recorder, keys, first = self.recorder, [id(tensor) for tensor in inputs], inputs[0]
+        if op == "convolution":
+            self.convolves = True
+            recorder.conv(keys[0], id(output), args[1].shape, output.shape, args[3][0], args[8])
+        elif op in ("mm", "addmm", "bmm", "baddbmm"):
+            shape = output.shape[-1], output.shape[-2], inputs[-2].shape[-1]
+            recorder.matmul(keys, id(output), shape, output.shape[:-2].numel())
+        elif op == "_scaled_dot_product_flash_attention_for_cpu":
+            batch, heads, queries, head = first.shape
+            style = "fused-causal" if len(args) > 4 and args[4] else "fused"
+            shapes = attention_shapes(style, queries, inputs[1].shape[2], head, batch * heads)
+            recorder.products += shapes
+            recorder.follow(keys, id(output))
+        elif op in _POOLS or (
+            op == "mean" and first.dim() == 4 and first.shape[1] == output.numel()
+        ):
+            recorder.pool(keys[0], id(output), first.shape, output.shape)
+        else:
+            recorder.node({"add": "add", "cat": "concat"}.get(op, ""), keys, id(output))

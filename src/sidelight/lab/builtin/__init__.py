@@ -1,0 +1,1 @@
+"""The builtin engine: a small server with real speculative decoding and a prefix cache."""

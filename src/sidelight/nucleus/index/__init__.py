@@ -1,0 +1,1 @@
+"""A corpus's nucleus sizes, stored for search."""

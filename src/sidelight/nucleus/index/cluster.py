@@ -1,0 +1,100 @@
+"""Run jobs on Ray. A job whose worker dies runs again on another."""
+
+import logging
+import os
+import socket
+import sys
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from typing import Any
+from unittest.mock import patch
+from urllib.parse import urlsplit
+
+from sidelight.errors import SidelightError, require_extra
+from sidelight.nucleus.index.runners import Job, Outcome, Runner
+
+_RETRIES = 5
+_CONNECT_S = 5
+_QUIETLY = {"logging_level": logging.ERROR, "log_to_driver": False}
+
+
+@contextmanager
+def running_on(address: str | None, otherwise: Runner, *, gpu: bool = False) -> Iterator[Runner]:
+    """A runner on the cluster at `address`, or on a private one for "local"."""
+    if address is None:
+        yield otherwise
+        return
+    require_extra("ray", "ray")
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    if address == "local":
+        # On every system, this gives Ray's processes the loopback address. Without it they look up
+        # the route to a public DNS server and take that interface's.
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+        # On a busy machine a first worker can miss the default minute, and init then never returns.
+        os.environ.setdefault("RAY_worker_register_timeout_seconds", "3600")
+    import ray
+
+    try:
+        with redirect_stdout(sys.stderr):  # Ray prints the news of a dead worker
+            _start(ray) if address == "local" else _join(ray, address)
+            yield _RayRunner(ray, gpu=gpu)
+    except ray.exceptions.RayError as error:
+        cause = getattr(error, "cause", error)
+        raise SidelightError(f"on Ray: {cause}") from error
+    finally:
+        ray.shutdown()
+
+
+def _start(ray: Any) -> None:
+    # Even with the dashboard and usage statistics off, Ray's API server asks cloud metadata
+    # addresses where it is running. Nothing here needs that server, and no option leaves it out.
+    with (
+        patch("ray._private.node.Node.start_api_server"),
+        patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),  # if imported earlier
+    ):
+        ray.init(
+            "local",
+            include_dashboard=False,
+            object_store_memory=1 << 28,
+            resources={"TPU": 0},  # Ray would ask the metadata server about any that it found
+            **_QUIETLY,
+        )
+
+
+def _join(ray: Any, address: str) -> None:
+    try:
+        if address != "auto":
+            # Ray itself would keep trying for many minutes.
+            parts = urlsplit(address if "//" in address else f"//{address}")
+            if not parts.hostname or not parts.port:
+                raise ValueError("give HOST:PORT, auto or local")
+            socket.create_connection((parts.hostname, parts.port), _CONNECT_S).close()
+        ray.init(address, **_QUIETLY)
+    except (OSError, ValueError) as error:
+        raise SidelightError(f"cannot join a Ray cluster at {address}: {error}") from error
+
+
+class _RayRunner:
+    def __init__(self, ray: Any, *, gpu: bool) -> None:
+        self._ray = ray
+        resources = ray.cluster_resources()
+        gpus = 1 if gpu and resources.get("GPU", 0) >= 1 else 0
+        # max_calls=0 keeps a GPU worker, and so its model, from one job to the next.
+        self._task = ray.remote(num_gpus=gpus, max_retries=_RETRIES, max_calls=0)(_call)
+        self._in_flight = 4 * max(1, int(resources.get("CPU", 1)))
+
+    def __call__(
+        self, function: Callable[[Job], Outcome], jobs: Sequence[Job], /
+    ) -> Iterator[Outcome]:
+        pending: deque[Any] = deque()
+        for job in jobs:
+            pending.append(self._task.remote(function, job))
+            if len(pending) >= self._in_flight:
+                yield self._ray.get(pending.popleft())
+        while pending:
+            yield self._ray.get(pending.popleft())
+
+
+def _call(function: Callable[[Job], Outcome], job: Job) -> Outcome:
+    return function(job)

@@ -1,0 +1,103 @@
+"""A folder of shards, and the manifest that says which of them count.
+
+A shard is written before the manifest names it, and the manifest is replaced atomically, so a
+reader or a kill only ever meets a whole index.
+"""
+
+from collections.abc import Sequence, Set
+from pathlib import Path
+from typing import Self
+
+from sidelight.errors import SidelightError
+from sidelight.nucleus.index.shard import Label, Shard, ShardEntry, Sizes
+from sidelight.nucleus.sizes.source import Source
+from sidelight.nucleus.stored import Stored
+
+MANIFEST = "index.json"
+
+
+class Manifest(Stored):
+    KIND = "index"
+    source: Source
+    finished: bool = True
+    """False while a run is adding documents, and after one was interrupted."""
+    shards: tuple[ShardEntry, ...] = ()
+
+
+class Index:
+    def __init__(self, folder: Path, manifest: Manifest) -> None:
+        self.folder = folder
+        self.manifest = manifest
+
+    @classmethod
+    def open(cls, folder: Path) -> Self:
+        if not (folder / MANIFEST).is_file():
+            raise SidelightError(
+                f"{folder}: not an index (no {MANIFEST}); make one with sidelight fingerprint index"
+            )
+        index = cls(folder, Manifest.load(folder / MANIFEST))
+        for shard in index.shards:
+            shard.check_length()
+        return index
+
+    @classmethod
+    def create(cls, folder: Path, source: Source) -> Self:
+        manifest = Manifest(source=source)
+        manifest.save(folder / MANIFEST)
+        return cls(folder, manifest)
+
+    @property
+    def source(self) -> Source:
+        return self.manifest.source
+
+    @property
+    def shards(self) -> list[Shard]:
+        folder = self.folder.absolute()
+        return [Shard(folder / entry.file, entry) for entry in self.manifest.shards]
+
+    @property
+    def tokens(self) -> int:
+        return sum(entry.tokens for entry in self.manifest.shards)
+
+    def check_searchable(self) -> None:
+        if not self.tokens:
+            raise SidelightError(
+                f"{self.folder} is unfinished and holds no sizes yet; run the same sidelight "
+                "fingerprint index command again to resume"
+            )
+
+    def mark(self, *, finished: bool) -> None:
+        self._commit(finished=finished)
+
+    def add(
+        self, labels: Sequence[Label], documents: Sequence[Sizes], drop: Set[Label] = frozenset()
+    ) -> None:
+        """Add a shard and take out the documents in `drop`, in one step."""
+        number = max((int(e.file[6:-4]) for e in self.manifest.shards), default=0)
+        entries = []
+
+        def write(labels: Sequence[Label], documents: Sequence[Sizes]) -> None:
+            nonlocal number
+            number += 1
+            path = self.folder / f"shard-{number:06}.bin"
+            entries.append(Shard.write(path, labels, documents).entry)
+
+        rewritten = []
+        for shard in self.shards if drop else []:
+            held = shard.labels()
+            if not drop.isdisjoint(held):
+                shard.check_content()
+                rewritten.append(shard)
+                sizes = shard.documents()
+                if kept := [i for i, label in enumerate(held) if label not in drop]:
+                    write([held[i] for i in kept], [sizes[i] for i in kept])
+        write(labels, documents)
+        gone = {shard.entry.file for shard in rewritten}
+        self._commit(shards=(*(e for e in self.manifest.shards if e.file not in gone), *entries))
+        for shard in rewritten:
+            shard.path.unlink()
+
+    def _commit(self, **changes: object) -> None:
+        manifest = self.manifest.model_copy(update=changes)
+        manifest.save(self.folder / MANIFEST)
+        self.manifest = manifest

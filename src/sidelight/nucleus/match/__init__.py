@@ -1,0 +1,1 @@
+"""From an observed series of sizes to a place in an index."""

@@ -1,0 +1,108 @@
+"""The bounds that matching rests on, as they are saved beside an index or shipped."""
+
+import math
+from collections.abc import Iterator
+from importlib.resources import as_file, files
+from itertools import pairwise
+from typing import Annotated
+
+import numpy as np
+from pydantic import Field, field_validator
+
+from sidelight.nucleus.sizes.source import Source
+from sidelight.nucleus.stored import Record, Stored
+
+CALIBRATION = "calibration.json"
+CHANCE = 1e-18
+"""How often an unrelated window may come within U(N) of a variable one."""
+LARGEST_NOISE = 1e19
+LENGTHS = (25, 50, 100, 250, 500, 1000)
+
+_Length = Annotated[int, Field(gt=0, le=1 << 20)]
+_Tokens = Annotated[float, Field(ge=1e-9, le=1e12)]
+
+
+class TailLevel(Record):
+    level: float
+    expected: int
+    observed: int
+    """Pairs closer than the fit's quantile at this level."""
+
+
+class Fit(Record):
+    """The log-normal fit to distances from variable windows to those they do not overlap."""
+
+    length: _Length
+    variability: _Tokens
+    """The least deviation of sizes, in tokens, at which a window is variable."""
+    variable_share: float
+    bound: _Tokens
+    """U(N), in tokens."""
+    whole_fit_bound: float
+    """What U(N) would be from a fit to all pairs, not to the lower tail. For comparison only."""
+    median: float
+    smallest: float
+    pairs: int
+    repeats: int
+    """Pairs so close that they are taken for the same text, and left out of the fit."""
+    tail: tuple[TailLevel, ...]
+    widening: float
+    """By how much the fit's deviation was multiplied to cover the tail that was seen."""
+
+    @property
+    def tail_holds(self) -> bool:
+        return self.widening <= 1.05
+
+
+class Noise(Record):
+    deviation: float = Field(default=0, ge=0, le=LARGEST_NOISE)
+    """The root mean square error of one step, in tokens."""
+    per_deviation: dict[_Length, _Tokens] = Field(default_factory=dict)
+    """d(N) over the deviation, from measured errors. When empty, errors are taken as normal."""
+
+    def bound(self, steps: int) -> float:
+        """d(N): the mean length of the error vector, plus ten of its deviations."""
+        if self.per_deviation:
+            return self.deviation * _at_length(self.per_deviation, steps)
+        mean = math.sqrt(2) * math.exp(math.lgamma((steps + 1) / 2) - math.lgamma(steps / 2))
+        return self.deviation * (mean + 10 * math.sqrt(steps - mean**2))
+
+
+class Calibration(Stored):
+    KIND = "calibration"
+    source: Source
+    tokens: int
+    """How many the bounds were fitted on."""
+    fits: tuple[Fit, ...] = Field(min_length=1)
+    noise: Noise = Noise()
+    shipped: str | None = None
+    """Its name, when the bounds were not fitted on this index."""
+    index_state: str = ""
+    """A digest of the shards, which shows when the index has changed since."""
+
+    @field_validator("fits")
+    @classmethod
+    def _by_rising_length(cls, fits: tuple[Fit, ...]) -> tuple[Fit, ...]:
+        if any(first.length >= second.length for first, second in pairwise(fits)):
+            raise ValueError("lengths must rise")
+        return fits
+
+    def bound(self, steps: int) -> float:
+        return _at_length({fit.length: fit.bound for fit in self.fits}, steps)
+
+    def variability(self, steps: int) -> float:
+        lengths = np.log([fit.length for fit in self.fits])
+        return float(np.interp(np.log(steps), lengths, [fit.variability for fit in self.fits]))
+
+
+def shipped_calibrations() -> Iterator[Calibration]:
+    for entry in sorted((files(__package__) / "calibrations").iterdir(), key=str):
+        with as_file(entry) as path:
+            yield Calibration.load(path)
+
+
+def _at_length(known: dict[int, float], steps: int) -> float:
+    """Interpolate a norm. Past the longest known length it grows as √N, as squared norms add."""
+    lengths = sorted(known)
+    per_step = [math.log(known[length] / math.sqrt(length)) for length in lengths]
+    return math.exp(np.interp(math.log(steps), np.log(lengths), per_step)) * math.sqrt(steps)

@@ -1,0 +1,180 @@
+"""Fit the variability criterion, U(N) and d(N) from data."""
+
+import hashlib
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import special
+
+from sidelight.errors import SidelightError
+from sidelight.nucleus.index.manifest import Index
+from sidelight.nucleus.index.shard import Shard
+from sidelight.nucleus.match.calibration import (
+    CALIBRATION,
+    CHANCE,
+    LENGTHS,
+    Calibration,
+    Fit,
+    Noise,
+    TailLevel,
+    shipped_calibrations,
+)
+from sidelight.nucleus.match.search import Series
+from sidelight.terminal import note
+
+LEAST_TOKENS = 20_000
+_LEAST_WINDOWS = 40  # that do not overlap, for a length to be fitted
+_QUERIES, _OTHERS = 2000, 3000
+_VARIABLE = 0.5  # of the median window's deviation
+_FITTED_LEVELS = (1e-2, 1e-3)
+_TESTED_LEVELS = (1e-4, 1e-5)
+_LEAST_EXPECTED = 20
+_ERROR_BLOCK = 25
+
+
+class UncalibratedError(SidelightError):
+    """The index cannot be calibrated, and no shipped calibration fits it."""
+
+
+def calibrate(index: Index, noise: Noise, seed: int = 0) -> Calibration:
+    """Bounds from the index's own sizes, or the shipped ones when it holds too few."""
+    index.check_searchable()
+    state = {"noise": noise, "index_state": _state(index)}
+    if index.tokens >= LEAST_TOKENS:
+        rng = np.random.default_rng(seed)
+        if fits := [fit for n in LENGTHS if (fit := fit_length(index.shards, n, rng))]:
+            fitted = Calibration(source=index.source, tokens=index.tokens, fits=tuple(fits))
+            return fitted.model_copy(update=state)
+    for shipped in shipped_calibrations():
+        if shipped.source.gives_same_sizes(index.source):
+            return shipped.model_copy(update=state)
+    fault = (
+        f"is too small to calibrate ({index.tokens:,} tokens, under {LEAST_TOKENS:,})"
+        if index.tokens < LEAST_TOKENS
+        else f"has too few passages of {LENGTHS[0]} tokens whose sizes vary to calibrate"
+    )
+    raise UncalibratedError(
+        f"{index.folder} {fault}, and no calibration is shipped for {index.source}; index more "
+        "text to match by distance"
+    )
+
+
+def saved(index: Index) -> Calibration | None:
+    path = index.folder / CALIBRATION
+    return Calibration.load(path) if path.exists() else None
+
+
+def current(index: Index) -> Calibration:
+    """The saved calibration, made anew if there is none or the index has changed."""
+    old = saved(index)
+    if old and old.index_state == _state(index):
+        return old
+    calibration = calibrate(index, old.noise if old else Noise())
+    try:
+        calibration.save(index.folder / CALIBRATION)
+    except SidelightError as error:
+        note(f"The calibration was not kept: {error}")
+    return calibration
+
+
+def fit_length(shards: Sequence[Shard], length: int, rng: np.random.Generator) -> Fit | None:
+    """None when the shards hold too few windows of this length, or their sizes do not vary."""
+    if sum(int((_lengths(shard) // length).sum()) for shard in shards) < _LEAST_WINDOWS:
+        return None
+    at, windows = sample_windows(shards, length, _QUERIES + _OTHERS, rng)
+    deviations = windows.std(axis=1)
+    variability = _VARIABLE * float(np.median(deviations))
+    variable = deviations >= variability
+    queries = np.flatnonzero(variable[:_QUERIES])
+    squares = _squared_distances(windows[queries], windows[_QUERIES:])
+    apart = np.abs(at[queries, None] - at[_QUERIES:]) >= length
+    logs = np.log(np.maximum(squares[apart], 1)) / 2
+    low, middle, high = np.quantile(logs, [0.25, 0.5, 0.75])
+    if variability == 0 or low == high:
+        return None
+
+    # Quartiles ignore repeated passages, so they can tell which pairs are repeats.
+    quartile_deviation = (high - low) / (2 * special.ndtri(0.75))
+    kept = logs[logs > max(0, middle + special.ndtri(CHANCE) * quartile_deviation)]
+    # Texts differ in scale, which stretches the upper tail only. A fit to all pairs takes that for
+    # a wide lower tail too, so this one goes through two low quantiles and is tested further down.
+    upper, anchor = np.quantile(kept, _FITTED_LEVELS)
+    deviation = (upper - anchor) / -np.diff(special.ndtri(_FITTED_LEVELS))[0]
+    if deviation == 0:
+        return None
+
+    def depth(level: float) -> float:
+        return float(special.ndtri(_FITTED_LEVELS[1]) - special.ndtri(level))
+
+    levels = [level for level in _TESTED_LEVELS if level * len(kept) >= _LEAST_EXPECTED]
+    needed = [(anchor - np.quantile(kept, level)) / depth(level) for level in levels]
+    widened = max([deviation, *needed])
+    return Fit(
+        length=length,
+        variability=variability,
+        variable_share=float(variable.mean()),
+        bound=math.exp(anchor - depth(CHANCE) * widened),
+        whole_fit_bound=math.exp(kept.mean() + special.ndtri(CHANCE) * kept.std()),
+        median=math.exp(middle),
+        smallest=math.exp(kept.min()),
+        pairs=len(logs),
+        repeats=len(logs) - len(kept),
+        tail=tuple(
+            TailLevel(
+                level=level,
+                expected=round(level * len(kept)),
+                observed=int((kept < anchor - depth(level) * deviation).sum()),
+            )
+            for level in levels
+        ),
+        widening=widened / deviation,
+    )
+
+
+def fit_noise(errors: Series, seed: int = 0) -> Noise:
+    """d(N) from measured errors, resampled in blocks so that bursts and heavy tails count."""
+    deviation = math.sqrt(float(np.mean(errors**2)))
+    if deviation == 0:
+        return Noise()
+    blocks = np.convolve((errors / deviation) ** 2, np.ones(_ERROR_BLOCK), "valid")
+    rng = np.random.default_rng(seed)
+    norms = {n: np.sqrt(rng.choice(blocks, (4000, n // _ERROR_BLOCK)).sum(axis=1)) for n in LENGTHS}
+    bounds = {n: float(norm.mean() + 10 * norm.std()) for n, norm in norms.items()}
+    return Noise(deviation=deviation, per_deviation=bounds)
+
+
+def sample_windows(
+    shards: Sequence[Shard], length: int, count: int, rng: np.random.Generator
+) -> tuple[NDArray[np.int64], Series]:
+    """Windows drawn evenly from all that lie within a document, and their place in the index."""
+    room = np.array([np.maximum(_lengths(shard) - length + 1, 0).sum() for shard in shards])
+    places, windows, base = [], [], 0
+    for shard, draws in zip(shards, rng.multinomial(count, room / room.sum()), strict=True):
+        if draws:
+            mapped = shard.map()
+            before = np.cumsum(np.maximum(_lengths(shard) - length + 1, 0))
+            picks = rng.integers(before[-1], size=draws)
+            document = np.searchsorted(before, picks, side="right")
+            starts = mapped.ends[document] - (before[document] - picks) - length + 1
+            places.append(base + starts)
+            windows.append(mapped.sizes(starts[:, None] + np.arange(length)))
+        base += shard.entry.tokens
+    order = rng.permutation(count)
+    return np.concatenate(places)[order], np.concatenate(windows)[order].astype(np.float64)
+
+
+def _lengths(shard: Shard) -> NDArray[np.int64]:
+    return np.diff(shard.map().ends, prepend=0).astype(np.int64)
+
+
+def _squared_distances(a: Series, b: Series) -> Series:
+    # Sizes are whole numbers, so these sums are exact in float64.
+    squares: Series = (a**2).sum(axis=1)[:, None] + (b**2).sum(axis=1) - 2 * (a @ b.T)
+    return squares
+
+
+def _state(index: Index) -> str:
+    shards = [(entry.file, entry.crc32) for entry in index.manifest.shards]
+    return hashlib.sha256(repr(shards).encode()).hexdigest()[:16]

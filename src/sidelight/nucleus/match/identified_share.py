@@ -1,0 +1,100 @@
+"""Carry the noise of an observed sampler into the share of a text's passages that it identifies."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+from scipy import optimize
+
+from sidelight.nucleus.index.shard import Label, Shard, Sizes
+from sidelight.nucleus.match import shape
+from sidelight.nucleus.match.calibration import LENGTHS, Calibration, Noise
+from sidelight.nucleus.match.matching import abstention
+from sidelight.nucleus.match.search import Series, within
+
+PASSAGES = 100
+_NEIGHBOURS = 0.02  # the share of samples that count as of like size
+
+
+@dataclass(frozen=True)
+class Share:
+    length: int
+    by_shape: float
+    by_distance: float | None
+    """Within U(N) − d(N). None without a calibration."""
+
+
+@dataclass(frozen=True)
+class Replay:
+    readings: Series
+    sizes: Series
+    """As the observer would reckon them."""
+
+
+class Observer:
+    """What watching the sampler shows, learnt from pairs of size and reading, in any unit.
+
+    Half of the samples teach it to turn a reading into a size. It replays only the other half, so
+    that its noise is not flattered by the fit.
+    """
+
+    def __init__(self, sizes: Sizes, readings: Series, rng: np.random.Generator) -> None:
+        self._rng = rng
+        taught, replayed = np.array_split(rng.permutation(len(sizes)), 2)
+        taught = taught[np.argsort(readings[taught], kind="stable")]
+        replayed = replayed[np.argsort(sizes[replayed], kind="stable")]
+        self._sizes, self._readings = sizes[replayed], readings[replayed]
+        fits = (
+            optimize.isotonic_regression(sizes[taught], increasing=up).x for up in (True, False)
+        )
+        curve = min(fits, key=lambda fit: np.sum((fit - sizes[taught]) ** 2))
+        self._errors = np.interp(self._readings, readings[taught], curve) - self._sizes
+
+    def replay(self, sizes: Sizes) -> Replay:
+        """For each size, what happened to a random sample of like size."""
+        first = np.searchsorted(self._sizes, sizes, "left")
+        last = np.searchsorted(self._sizes, sizes, "right")
+        wanted = max(4, int(_NEIGHBOURS * len(self._sizes)))
+        reach = np.maximum(wanted - (last - first) + 1, 0) // 2
+        drawn = self._rng.integers(
+            np.maximum(first - reach, 0), np.minimum(last + reach, len(self._sizes))
+        )
+        return Replay(self._readings[drawn], sizes + self._errors[drawn])
+
+    def noise(self) -> Noise:
+        return Noise(deviation=float(np.sqrt(np.mean(self._errors**2))))
+
+
+@contextmanager
+def scratch_shard(sizes: Sizes) -> Iterator[Shard]:
+    with TemporaryDirectory(prefix="sidelight-") as folder:
+        yield Shard.write(Path(folder, "shard-1.bin"), [Label("text")], [sizes])
+
+
+def shares(
+    text: Shard, observer: Observer, calibration: Calibration | None, rng: np.random.Generator
+) -> list[Share]:
+    """By length, the share of passages whose simulated trace leads back to the passage."""
+    [sizes], noise = text.documents(), observer.noise()
+
+    def by_shape(trace: Replay, start: int) -> bool:
+        places = shape.find([text], trace.readings, edits=False)
+        return any(place.position == start for place in places)
+
+    def by_distance(trace: Replay, start: int, calibration: Calibration) -> bool:
+        read = trace.sizes
+        if abstention(read, calibration, noise):
+            return False
+        radius = calibration.bound(len(read)) - noise.bound(len(read))
+        return any(hit.position == start for hit in within([text], read, radius))
+
+    found = []
+    for length in (n for n in LENGTHS if shape.SHORTEST <= n <= len(sizes)):
+        starts = rng.integers(len(sizes) - length + 1, size=PASSAGES).tolist()
+        traces = [(observer.replay(sizes[start : start + length]), start) for start in starts]
+        near = sum(by_distance(*t, calibration) for t in traces) / PASSAGES if calibration else None
+        found.append(Share(length, sum(by_shape(*t) for t in traces) / PASSAGES, near))
+    return found

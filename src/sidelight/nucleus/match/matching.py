@@ -1,0 +1,123 @@
+"""Say which places in an index a trace comes from, that there is none, or why it cannot tell."""
+
+import math
+from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import Literal
+
+import numpy as np
+
+from sidelight.nucleus.index.manifest import Index
+from sidelight.nucleus.index.runners import Runner, on_threads
+from sidelight.nucleus.match import shape
+from sidelight.nucleus.match.calibration import Calibration, Noise
+from sidelight.nucleus.match.search import Series, within
+
+LONGEST = 10_000
+
+
+@dataclass(frozen=True)
+class Match:
+    document: str
+    record: int | None
+    offset: int
+    distance: float
+    correlation: float | None = None
+    dropped: int = 0
+    spurious: int = 0
+
+
+@dataclass(frozen=True)
+class Answer:
+    method: Literal["distance", "shape"]
+    steps: int
+    """How many of the trace's steps, from its start, were used."""
+    matches: list[Match] = field(default_factory=list)
+    abstained: Literal["too short", "too flat", "too noisy"] | None = None
+    reason: str | None = None
+    radius: float | None = None
+
+
+def match(
+    index: Index, trace: Series, calibration: Calibration, noise: Noise, run: Runner = on_threads
+) -> Answer:
+    """By distance and, where that finds nothing, by shape."""
+    answer = by_distance(index, trace, calibration, noise, run)
+    # A trace in another unit looks flat, and shape bears more noise than U(N) has room for.
+    drowned = noise.deviation > calibration.variability(len(trace)) / 2
+    if answer.matches or (answer.abstained == "too noisy" and drowned):
+        return answer
+    fallback = by_shape(index, trace, run)
+    return fallback if fallback.matches else answer
+
+
+def by_distance(
+    index: Index, trace: Series, calibration: Calibration, noise: Noise, run: Runner = on_threads
+) -> Answer:
+    """Every place within U(N) − d(N) of the trace."""
+    trace = trace[:LONGEST]
+    answer = abstention(trace, calibration, noise)
+    if answer:
+        return answer
+    radius = calibration.bound(len(trace)) - noise.bound(len(trace))
+    hits = sorted(within(index.shards, trace, radius, run), key=lambda hit: hit.score)
+    locate = _Locator(index)
+    matches = [Match(*locate(hit.shard, hit.position), hit.score) for hit in hits]
+    return Answer("distance", len(trace), matches, radius=radius)
+
+
+def abstention(trace: Series, calibration: Calibration, noise: Noise) -> Answer | None:
+    """Why distance cannot identify this trace, if it cannot."""
+    steps, shortest = len(trace), calibration.fits[0].length
+    answer = Answer("distance", steps)
+    if steps < shortest:
+        reason = f"The trace is too short: {steps} steps, and matching needs {shortest}."
+        return replace(answer, abstained="too short", reason=reason)
+    bound, error = calibration.bound(steps), noise.bound(steps)
+    if bound - error < noise.deviation * math.sqrt(steps):
+        reason = (
+            f"The trace is too noisy: at {steps:,} steps U(N) is {bound:,.0f} and d(N) is "
+            f"{error:,.0f}, which leaves no room for the true place. Record a longer trace, or "
+            "try --method shape."
+        )
+        return replace(answer, abstained="too noisy", reason=reason)
+    deviation = math.sqrt(max(0, trace.var() - noise.deviation**2))
+    if deviation < (needed := calibration.variability(steps)):
+        reason = (
+            f"The trace is too flat: read as tokens, its deviation is {deviation:,.3g}, and a "
+            f"variable one has at least {needed:,.0f}."
+        )
+        return replace(answer, abstained="too flat", reason=reason)
+    return None
+
+
+def by_shape(index: Index, trace: Series, run: Runner = on_threads) -> Answer:
+    trace = trace[: shape.LONGEST]
+    answer = Answer("shape", len(trace))
+    if len(trace) < shape.SHORTEST:
+        reason = f"The trace is too short: {len(trace)} steps, and a shape needs {shape.SHORTEST}."
+        return replace(answer, abstained="too short", reason=reason)
+    if not shape.has_shape(trace):
+        reason = "The trace is too flat: most of its steps have the same value."
+        return replace(answer, abstained="too flat", reason=reason)
+    locate = _Locator(index)
+    matches = [
+        Match(*locate(p.shard, p.position), p.distance, p.correlation, p.dropped, p.spurious)
+        for p in shape.find(index.shards, trace, run)
+    ]
+    return replace(answer, matches=matches)
+
+
+class _Locator:
+    """Turns a position in a shard into a document, its record and an offset."""
+
+    def __init__(self, index: Index) -> None:
+        shards = index.shards
+        self._labels = cache(lambda number: shards[number].labels())
+        self._ends = cache(lambda number: shards[number].map().ends.astype(np.int64))
+
+    def __call__(self, shard: int, position: int) -> tuple[str, int | None, int]:
+        ends = self._ends(shard)
+        document = int(np.searchsorted(ends, position, side="right"))
+        label = self._labels(shard)[document]
+        return label.name, label.record, position - (int(ends[document - 1]) if document else 0)

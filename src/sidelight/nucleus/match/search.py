@@ -1,0 +1,124 @@
+"""Exact scans of every window that lies within one document of an index."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sidelight.nucleus.index.runners import Runner, on_threads
+from sidelight.nucleus.index.shard import Mapped, Shard
+from sidelight.nucleus.match import _search
+
+Series = NDArray[np.float64]
+
+FASTEST = _search.paths()[0]
+SPAN_TOKENS = 1 << 23
+
+# Correlation is taken with the logarithm of the size, so that no one peak decides it. The offset
+# keeps the smallest sizes, which noise hides, from counting for much. The floor on a window's
+# deviation, a third of what prose has, keeps nearly constant stretches from correlating by luck.
+LEVELS = np.log(np.arange(1 << 18) + 16).astype(np.float32)
+LEVEL_FLOOR = 0.5
+
+
+class Hit(NamedTuple):
+    shard: int
+    position: int
+    score: float
+    query: int = 0
+
+
+@dataclass(frozen=True)
+class Span:
+    """One job: the windows of a shard that start in [start, stop)."""
+
+    number: int
+    shard: Shard
+    start: int
+    stop: int
+
+    def stop_for(self, steps: int) -> int:
+        return min(self.stop, self.shard.entry.tokens - steps + 1)
+
+
+def spans(shards: Sequence[Shard], tokens: int) -> list[Span]:
+    return [
+        Span(number, shard, start, min(start + tokens, shard.entry.tokens))
+        for number, shard in enumerate(shards)
+        for start in range(0, shard.entry.tokens, tokens)
+    ]
+
+
+def within(
+    shards: Sequence[Shard],
+    trace: Series,
+    radius: float,
+    run: Runner = on_threads,
+    *,
+    path: str = FASTEST,
+    span_tokens: int = SPAN_TOKENS,
+) -> list[Hit]:
+    """Every window whose Euclidean distance from the trace is at most `radius`."""
+    trace = np.ascontiguousarray(trace, dtype=np.float64)
+    # Few windows share a trace's peaks, so trying those steps first ends most windows at once.
+    order = np.argsort(-np.abs(trace - np.median(trace)), kind="stable")
+    scan = partial(_scan_within, path, trace, order, radius)
+    return [hit for hits in run(scan, spans(shards, span_tokens)) for hit in hits]
+
+
+def correlated(
+    shards: Sequence[Shard],
+    queries: Series,
+    threshold: float,
+    run: Runner = on_threads,
+    *,
+    path: str = FASTEST,
+    span_tokens: int = SPAN_TOKENS,
+) -> tuple[list[Hit], Series]:
+    """Every window whose correlation with a row of `queries` reaches `threshold`, of either sign.
+
+    Rows have mean 0 and norm 1. Also returns each row's sum of squared correlations, each cut to
+    the threshold, which shows how far chance alone carries that row.
+    """
+    scan = partial(_scan_correlated, path, np.ascontiguousarray(queries, np.float32), threshold)
+    found, power = [], np.zeros(len(queries))
+    for hits, squares in run(scan, spans(shards, span_tokens)):
+        found += hits
+        power += squares
+    return found, power
+
+
+def _scan_within(
+    path: str, trace: Series, order: NDArray[np.int64], radius: float, span: Span
+) -> list[Hit]:
+    stop = span.stop_for(len(trace))
+    if stop <= span.start:
+        return []
+    mapped = span.shard.map()
+    found = _search.within(path, mapped.low, mapped.high, span.start, stop, trace, order, radius)
+    return _in_one_document(found, len(trace), span, mapped)
+
+
+def _scan_correlated(
+    path: str, queries: NDArray[np.float32], threshold: float, span: Span
+) -> tuple[list[Hit], Series]:
+    steps, power = queries.shape[1], np.zeros(len(queries))
+    stop = span.stop_for(steps)
+    if stop <= span.start:
+        return [], power
+    mapped = span.shard.map()
+    windows = (mapped.low, mapped.high, span.start, stop)
+    found = _search.correlated(path, *windows, queries, LEVELS, LEVEL_FLOOR, threshold, power)
+    return _in_one_document(found, steps, span, mapped), power
+
+
+def _in_one_document(found: bytes, steps: int, span: Span, mapped: Mapped) -> list[Hit]:
+    if not found:
+        return []
+    rows = np.frombuffer(found).reshape(-1, 3)
+    positions = rows[:, 1].astype(np.int64)
+    whole = rows[positions + steps <= mapped.bounds(positions)[1]]
+    return [Hit(span.number, int(at), score, int(query)) for query, at, score in whole.tolist()]

@@ -1,0 +1,1 @@
+"""The samplers under audit, and the observers of one sampling step."""

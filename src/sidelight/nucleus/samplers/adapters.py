@@ -1,0 +1,152 @@
+"""The samplers that can be audited, behind one interface."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sidelight.errors import SidelightError
+from sidelight.files.models import load_named
+from sidelight.nucleus.sizes.source import check_top_p
+from sidelight.sampling import nucleus_sizes, sample_top_p
+
+Rows = NDArray[np.float32]
+
+
+class Sampler(Protocol):
+    """A whole sampling step, filter and draw, on one row of logits."""
+
+    def load(self, row: Rows) -> None:
+        """Put the row where `step` reads it. This is not timed."""
+
+    def step(self) -> object: ...
+
+    def size(self, row: Rows) -> int:
+        """The row's nucleus size, as this sampler sees it."""
+
+
+@dataclass(frozen=True)
+class SamplerSpec:
+    name: str
+    top_p: float = 0.9
+    top_k: int = 0
+
+    def __post_init__(self) -> None:
+        check_top_p(self.top_p)
+        if self.name not in _BUILT_IN and ":" not in self.name:
+            raise SidelightError(
+                f'unknown sampler "{self.name}": choose {", ".join(_BUILT_IN)} or MODULE:FUNCTION'
+            )
+        if self.top_k and self.name not in _BUILT_IN:
+            raise SidelightError("--top-k is for the built-in samplers; set it in your function")
+
+    def build(self, vocabulary: int) -> Sampler:
+        return _BUILT_IN.get(self.name, _users)(self, vocabulary)
+
+
+class _OnBuffer:
+    """A Python sampler. Every step reads the same buffer, so no address follows the row."""
+
+    def __init__(self, spec: SamplerSpec, buffer: Rows, step: Callable[[], object]) -> None:
+        self._spec, self._buffer, self._step = spec, buffer, step
+
+    def load(self, row: Rows) -> None:
+        self._buffer[:] = row
+
+    def step(self) -> object:
+        return self._step()
+
+    def size(self, row: Rows) -> int:
+        k = min(self._spec.top_k or len(row), len(row))
+        return int(nucleus_sizes(np.partition(row, -k)[-k:], self._spec.top_p))
+
+
+def _transformers(spec: SamplerSpec, vocabulary: int) -> Sampler:
+    import torch
+    import transformers
+
+    warpers = [transformers.TopKLogitsWarper(spec.top_k)] if spec.top_k else []
+    warpers.append(transformers.TopPLogitsWarper(spec.top_p))
+    logits = torch.zeros(1, vocabulary)
+
+    def step() -> object:
+        scores = logits
+        for warper in warpers:
+            scores = warper(None, scores)
+        return torch.multinomial(scores.softmax(-1), 1)
+
+    return _OnBuffer(spec, logits.numpy()[0], step)
+
+
+def _transformers_2020(spec: SamplerSpec, vocabulary: int) -> Sampler:
+    """The form that was attacked in 2020: list the tokens to remove, then loop over that list."""
+    import torch
+
+    logits = torch.zeros(vocabulary)
+
+    def step() -> object:
+        scores = logits.clone()
+        if spec.top_k:
+            scores[scores < scores.topk(min(spec.top_k, vocabulary)).values[-1]] = -torch.inf
+        ranked, tokens = scores.sort(descending=True)
+        reached = ranked.softmax(-1).cumsum(-1) >= spec.top_p
+        scores[tokens[1:][reached[:-1]]] = -torch.inf
+        return torch.multinomial(scores.softmax(-1), 1)
+
+    return _OnBuffer(spec, logits.numpy(), step)
+
+
+def _sidelight(spec: SamplerSpec, vocabulary: int) -> Sampler:
+    logits = np.zeros(vocabulary, dtype=np.float32)
+    return _OnBuffer(spec, logits, partial(sample_top_p, logits, spec.top_p, top_k=spec.top_k))
+
+
+def _llama_cpp(spec: SamplerSpec, vocabulary: int) -> Sampler:
+    from sidelight.nucleus.samplers.llama_cpp import LlamaSampler
+
+    return LlamaSampler(vocabulary, spec.top_p, spec.top_k)
+
+
+def _users(spec: SamplerSpec, vocabulary: int) -> Sampler:
+    """Call FUNCTION(logits, p), or FUNCTION(logits), with the first form of logits that it takes.
+
+    Flat rows come first: code written for one would run on a batch without doing its real work.
+    """
+    function = load_named(spec.name)
+    try:
+        inspect.signature(function).bind(None, spec.top_p)
+        settings = [spec.top_p]
+    except TypeError:
+        settings = []
+    array = np.zeros(vocabulary, dtype=np.float32)
+    failures: dict[str, str] = {}
+    for logits in _forms(array):
+        array[:] = np.linspace(0, 10, vocabulary)
+        try:
+            function(logits, *settings)
+        except Exception as error:  # the user's code may raise anything
+            failures.setdefault(type(logits).__name__, f"{type(error).__name__}: {error}"[:200])
+        else:
+            return _OnBuffer(spec, array, partial(function, logits, *settings))
+    causes = "; ".join(f"on a {form}, {cause}" for form, cause in failures.items())
+    raise SidelightError(f"{spec.name} must take (logits, p), but it failed: {causes}")
+
+
+def _forms(array: Rows) -> Iterator[object]:
+    yield array
+    import torch  # only now: under Valgrind, this import takes most of a run
+
+    tensor = torch.from_numpy(array)
+    yield from (tensor, tensor[None], array[None])
+
+
+_BUILT_IN = {
+    "hf": _transformers,
+    "hf-2020": _transformers_2020,
+    "llama-cpp": _llama_cpp,
+    "sidelight": _sidelight,
+}

@@ -1,0 +1,113 @@
+"""Count, by Flush+Reload, how often each sampling step runs one line of its code."""
+
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from sidelight.nucleus.samplers.adapters import SamplerSpec
+from sidelight.nucleus.samplers.child_sampler import Subject
+from sidelight.nucleus.samplers.size_contrast import rank_correlation
+from sidelight.probes import child
+from sidelight.probes.flush_reload import Calibration, calibrate, let_cores_move, watching
+from sidelight.probes.library import UnavailableError
+from sidelight.probes.private_copy import PrivateCopy, private_copy
+from sidelight.terminal import progress
+
+_CANDIDATE_LINES = 96
+_FIRST_TRIAL_STEPS = 12
+_BATCH = 32
+_LEAST_BEACON_HITS = 8
+_PATIENCE_S = 10.0
+
+
+@dataclass
+class CacheObserver:
+    subject: child.Child
+    copy: PrivateCopy
+    calibration: Calibration
+    beacon: int
+    places: dict[int, str]
+    """The lines that can be watched, by their offset in the copy."""
+    steps_run: int = 0
+    steps_seen: int = 0
+
+    def hits(self, line: int, rows: ArrayLike) -> NDArray[np.float64]:
+        """Hits on the line during one step on each of these rows.
+
+        A host can move two virtual cores out of each other's sight, or pause the observer. A step
+        counts when the child's beacon shows on both sides of it; any other is run again.
+        """
+        wanted = np.asarray(rows, dtype=np.intp)
+        counts = np.full(len(wanted), np.nan)
+        last_seen = time.monotonic()
+        while len(batch := np.flatnonzero(np.isnan(counts))[:_BATCH]):
+            counts[batch] = self._watch(line, wanted[batch])
+            if not np.isnan(counts[batch]).all():
+                last_seen = time.monotonic()
+            elif time.monotonic() - last_seen > _PATIENCE_S:
+                raise UnavailableError(f"The cache signal was lost for {_PATIENCE_S:.0f} s.")
+            else:
+                let_cores_move()
+        return counts
+
+    def _watch(self, line: int, rows: NDArray[np.intp]) -> NDArray[np.float64]:
+        with watching(self.copy, [line, self.beacon], self.calibration) as seen:
+            times_ns = self.subject.call(Subject.run, rows.tolist())
+        on_line, on_beacon = (
+            np.diff(np.searchsorted(seen.times_ns[seen.lines == which], times_ns))
+            for which in (0, 1)
+        )
+        in_sight = on_beacon[:, [0, 2]].min(axis=1) >= _LEAST_BEACON_HITS
+        self.steps_run += len(rows)
+        self.steps_seen += int(in_sight.sum())
+        return np.where(in_sight, on_line[:, 1], np.nan)
+
+    def most_telling_line(self, sizes: NDArray[np.int64], rng: np.random.Generator) -> int:
+        """Try every line briefly, then the best quarter for longer, until one is left.
+
+        This is the profiling that an observer does on a machine of its own, so it sees the sizes.
+        Whatever judges the line must take fresh measurements.
+        """
+        lines, steps = list(self.places), _FIRST_TRIAL_STEPS
+        # Short trials can only tell the extremes apart.
+        by_size = np.argsort(sizes, kind="stable")
+        edge = math.ceil(len(sizes) / 20)
+        pool = np.stack([by_size[:edge], by_size[-edge:]])
+        while len(lines) > 1:
+            scores = {}
+            with progress(f"Trying {len(lines)} lines of code", len(lines)) as advance:
+                for line in lines:
+                    rows = rng.permutation(rng.choice(pool, steps // len(pool), axis=1).ravel())
+                    scores[line] = abs(rank_correlation(sizes[rows], self.hits(line, rows)))
+                    advance(1)
+            lines = sorted(lines, key=scores.__getitem__)[-math.ceil(len(lines) / 4) :]
+            steps, pool = 3 * steps, by_size[None]
+        return lines[0]
+
+
+@contextmanager
+def observing(spec: SamplerSpec, rows_file: Path) -> Iterator[CacheObserver]:
+    calibration = calibrate()
+    if not calibration.has_signal:
+        raise UnavailableError(
+            f"This CPU or hypervisor gives no cache signal: {calibration}.",
+            calibration=asdict(calibration),
+        )
+    with (
+        private_copy(_CANDIDATE_LINES + 1) as copy,
+        child.started(inherit=[copy.descriptor]) as subject,
+    ):
+        subject.call(Subject, spec, rows_file)
+        subject.call(Subject.warm_up)
+        beacon, places = subject.call(
+            Subject.share_busy_lines, copy.descriptor, _CANDIDATE_LINES, calibration.subject_core
+        )
+        if not places:
+            raise UnavailableError("The step runs no library code that could be shared.")
+        yield CacheObserver(subject, copy, calibration, beacon, places)

@@ -1,0 +1,84 @@
+"""Does something observed of a sampling step differ between small nuclei and large ones?"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from scipy import stats
+
+from sidelight.stats import Comparison, Plan, compare_live
+from sidelight.terminal import progress
+
+Observe = Callable[[ArrayLike], NDArray[np.float64]]
+"""Runs one step on each of these rows, in order, and gives what was observed of each."""
+
+_FIRST_LOOK = 2048
+_FEWEST_SAMPLES, _MOST_SAMPLES = 128, 1 << 17
+_BATCH = 128
+
+
+@dataclass(frozen=True)
+class Channel:
+    """A way of observing steps, with what it has shown of steps of known size."""
+
+    name: str
+    """A plural, to stand in a sentence."""
+    sizes: NDArray[np.int64]
+    observations: NDArray[np.float64]
+    observe: Observe | None
+
+
+@dataclass(frozen=True)
+class Contrast:
+    comparison: Comparison
+    sizes: NDArray[np.int64]
+    """The nucleus size behind each of the comparison's values."""
+
+    @property
+    def correlation(self) -> float:
+        return rank_correlation(self.sizes, self.comparison.values)
+
+    @property
+    def median(self) -> float:
+        return float(np.median(self.comparison.values))
+
+    def channel(self, name: str, observe: Observe) -> Channel:
+        return Channel(name, self.sizes, self.comparison.values, observe)
+
+    def raw(self) -> dict[str, Any]:
+        samples = self.comparison.raw("small nucleus", "large nucleus")
+        return samples | {"sizes": self.sizes.tolist()}
+
+
+def rank_correlation(first: NDArray[Any], second: NDArray[Any]) -> float:
+    """Spearman's, and 0 where either side is constant."""
+    return float(stats.spearmanr(first, second)[0]) if np.ptp(first) and np.ptp(second) else 0.0
+
+
+def contrast(
+    observe: Observe, sizes: NDArray[np.int64], plan: Plan, rng: np.random.Generator, most: float
+) -> Contrast:
+    """Observe about `most` rows at most, drawn from the smaller and larger halves of the sizes."""
+    is_large = sizes > min(np.median(sizes), sizes.max() - 1)
+    small, large = np.flatnonzero(~is_large), np.flatnonzero(is_large)
+    drawn: list[int] = []
+
+    def measure(labels: NDArray[np.bool_]) -> NDArray[np.float64]:
+        count = len(labels)
+        rows = np.where(labels, rng.choice(large, count), rng.choice(small, count))
+        drawn.extend(rows.tolist())
+        values = []
+        with progress("Observing the sampler", count) as advance:
+            for batch in np.array_split(rows, math.ceil(count / _BATCH)):
+                values.append(observe(batch))
+                advance(len(batch))
+        return np.concatenate(values)
+
+    most_samples = int(np.clip(most, _FEWEST_SAMPLES, _MOST_SAMPLES))
+    comparison = compare_live(
+        measure, plan=plan, first_look=_FIRST_LOOK, max_samples=most_samples, rng=rng
+    )
+    return Contrast(comparison, sizes[drawn])

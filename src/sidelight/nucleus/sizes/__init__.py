@@ -1,0 +1,1 @@
+"""A text's nucleus sizes under a model."""

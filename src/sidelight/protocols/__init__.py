@@ -1,0 +1,1 @@
+"""The wire APIs, for the audit and the proxy alike."""

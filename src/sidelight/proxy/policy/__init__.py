@@ -1,0 +1,1 @@
+"""Which requests may pass, and what they may ask of the engine."""

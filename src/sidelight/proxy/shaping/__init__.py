@@ -1,0 +1,1 @@
+"""From events to frames of one size on a fixed clock."""

@@ -1,0 +1,39 @@
+"""Runs a recorded stream through the shaper on a virtual clock."""
+
+from collections import deque
+from collections.abc import Iterable
+from itertools import count
+
+from sidelight.proxy.shaping.answer import Answer
+from sidelight.proxy.shaping.pacing import beat_s
+from sidelight.proxy.shaping.profiles import Profile
+from sidelight.proxy.shaping.shaper import READ_BYTES_A_TICK, Shaper
+
+Timed = tuple[float, bytes]
+"""Seconds since the request, and the bytes of one read or one frame."""
+
+
+def replay(reads: Iterable[Timed], profile: Profile, frame_scale: int = 1) -> list[Timed]:
+    """The frames that the proxy would send for an upstream that wrote `reads` and then closed."""
+    waiting, answer, shaper = deque(reads), Answer(), Shaper(profile, frame_scale)
+    frames: list[Timed] = []
+    ticks = count(1)
+    while not shaper.done:
+        now = next(ticks) * profile.tick_ms / 1000
+        if not shaper.full:
+            arrived = _take(waiting, now - beat_s(profile))
+            shaper.add(answer.feed(arrived, merged=shaper.caught_up))
+        if not waiting:
+            shaper.add(answer.end())
+        if answer.over:
+            shaper.end()
+        if frame := shaper.tick():
+            frames.append((now, frame))
+    return frames
+
+
+def _take(waiting: deque[Timed], until_s: float) -> bytes:
+    arrived = bytearray()
+    while waiting and waiting[0][0] <= until_s and len(arrived) < READ_BYTES_A_TICK:
+        arrived += waiting.popleft()[1]
+    return bytes(arrived)

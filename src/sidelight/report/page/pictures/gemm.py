@@ -1,0 +1,75 @@
+"""Pictures of what loop counts show of a network."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.ticker import LogLocator
+
+from sidelight.findings import Finding
+from sidelight.report.page.pictures.canvas import (
+    ACCENT,
+    DARK,
+    LIGHT,
+    Listing,
+    Plot,
+    numbers,
+    panels,
+    plain_ticks,
+    plot,
+)
+
+_PRODUCTS_SHOWN = 32
+_REPEATS_WITHIN = 4
+_MARKS: dict[str, dict[str, Any]] = {
+    "best": {"label": "Recovered", "marker": "o", "ms": 7, "mfc": "white", "color": DARK},
+    "truth": {"label": "True", "marker": "D", "ms": 3, "color": ACCENT},
+}
+
+
+def ranges(finding: Finding) -> Plot:
+    products = finding.raw["products"]
+    shapes = {
+        key: finding.raw[key] for key in _MARKS if len(finding.raw.get(key, ())) == len(products)
+    }
+    shown = _without_repeats(shapes.get("truth", products))
+    figure, rows = panels(3, 3.3, sharex=True)
+    for index, (axes, name) in enumerate(zip(rows, "mnk", strict=True)):
+        low, high = (numbers([products[i][name][end] for i in shown]).clip(1) for end in (0, 1))
+        sizes = {key: numbers([shapes[key][i][index] for i in shown]) for key in shapes}
+        # A range may be open at either end, so the sizes decide what is in view.
+        seen = np.concatenate([*sizes.values()] or [low, high.clip(max=1e5)]).clip(1)
+        axes.bar(range(len(shown)), high - low, 0.8, low, fc=LIGHT, alpha=0.6, label="Loop bounds")
+        for key, values in sizes.items():
+            axes.plot(values, ls="none", **_MARKS[key])
+        axes.set(yscale="log", ylabel=name, ylim=(seen.min() / 3, seen.max() * 3), xticks=[])
+        axes.yaxis.set_major_locator(LogLocator(2, numticks=4))
+        axes.minorticks_off()
+        plain_ticks(axes.yaxis)
+    figure.align_ylabels()
+    rows[-1].set_xlabel("Matrix products, in the order run")
+    return plot(
+        figure,
+        "The dimensions of the first products, without close repeats. A pattern that the observer "
+        "recovers gives the layers away; identical products do not.",
+    )
+
+
+def _without_repeats(products: Sequence[Any]) -> list[int]:
+    """Attention repeats a few small products for every head, which would fill the picture."""
+    fresh = [
+        index
+        for index, product in enumerate(products)
+        if product not in products[max(0, index - _REPEATS_WITHIN) : index]
+    ]
+    return (fresh if len(fresh) > 1 else list(range(len(products))))[:_PRODUCTS_SHOWN]
+
+
+def layers(finding: Finding) -> Listing:
+    lines = finding.details["layers"]
+    if not lines or not isinstance(lines, list):
+        raise ValueError("no layers were recovered")
+    return Listing(
+        "The layers of the best candidate.",
+        [(str(number), str(line)) for number, line in enumerate(lines, 1)],
+    )

@@ -1,0 +1,170 @@
+"""Pictures of what a stream shows on the wire, and of what a tenant can ask it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.ticker import MaxNLocator
+
+from sidelight.findings import Finding
+from sidelight.report.page.pictures.canvas import (
+    ACCENT,
+    DARK,
+    GREY,
+    LIGHT,
+    Listing,
+    Numbers,
+    Plot,
+    beyond,
+    bulk,
+    label,
+    numbers,
+    paired,
+    panels,
+    plain_ticks,
+    plot,
+    time_unit,
+)
+from sidelight.report.page.pictures.classes import histograms
+
+_WRITES_SHOWN, _TIMELINE_WRITES = 48, 400
+_ANSWERS_A_CLASS = 2
+_TOGETHER_S = 0.005
+
+
+def sizes_and_lengths(finding: Finding) -> Plot:
+    sizes = _joined(finding.raw["sizes"])
+    # A capture holds no text, and the lengths that it infers are the sizes over again.
+    known = not finding.details.get("inferred") and finding.raw.get("lengths")
+    figure, (*above, wire) = panels(2 if known else 1, 2.9 if known else 2.2, sharex=True)
+    wire.plot(sizes, "o-", ms=3, lw=1, color=ACCENT)
+    low, high = bulk(sizes)
+    wire.set(title="Size on the wire", xlabel="Write", ylabel="Bytes", ylim=(low - 1, high + 1))
+    caption = "Small steps above a constant size would be token lengths."
+    for text in above:
+        text.plot(paired(sizes, _joined(finding.raw["lengths"]))[1], "s-", ms=3, lw=1, color=DARK)
+        text.set(title="Length of the text in each write", ylabel="Bytes")
+        caption = "If the lower line follows the upper, token lengths show through encryption."
+    for axes in figure.axes:
+        axes.yaxis.set_major_locator(MaxNLocator(3, integer=True))
+    return plot(figure, caption + beyond(sizes, (low - 1, high + 1)))
+
+
+def _joined(answers: Sequence[Any]) -> Numbers:
+    first = [value for answer in answers[:_WRITES_SHOWN] for value in answer[:_WRITES_SHOWN]]
+    return numbers(first[:_WRITES_SHOWN])
+
+
+def bursts(finding: Finding) -> Plot:
+    raw = finding.raw
+    if "labels" not in raw:
+        return _timelines(finding, ["answer"] * len(raw["sizes"]), "A tall bar may be a burst.")
+    classes = [raw["classes"][index] for index in raw["labels"]]
+    return _timelines(finding, classes, "Accepted drafts make predictable answers' bars taller.")
+
+
+def topic_timelines(finding: Finding) -> Plot:
+    return _timelines(finding, finding.raw["classes"], "The classifier sees no more than this.")
+
+
+def _timelines(finding: Finding, classes: Sequence[Any], reading: str) -> Plot:
+    answers: dict[str, list[tuple[Numbers, Numbers]]] = {}
+    for name, sizes, gaps in zip(classes, finding.raw["sizes"], finding.raw["gaps"], strict=False):
+        if sizes and len(answers.setdefault(name, [])) < _ANSWERS_A_CLASS:
+            answers[name].append(_arrivals(sizes, gaps))
+    rows = [(name, answer) for name in sorted(answers)[:2] for answer in answers[name]]
+    tallest = max(sizes.max() for _, (_, sizes) in rows)
+    figure, (axes,) = panels(1, 0.8 + 0.45 * len(rows))
+    for row, (name, (times, sizes)) in enumerate(rows):
+        colour = DARK if name == rows[0][0] else ACCENT
+        axes.vlines(times, -row, -row + 0.85 * sizes / tallest, color=colour, lw=1.6)
+        axes.axhline(-row, color=GREY, lw=0.5)
+    axes.set_yticks([0.3 - row for row in range(len(rows))], [label(name) for name, _ in rows])
+    axes.tick_params(axis="y", length=0)
+    axes.spines[["left", "bottom"]].set_visible(False)
+    axes.set(xlabel="Seconds since the request", ylim=(0.98 - len(rows), 1))
+    axes.set_xlim(left=0)
+    return plot(
+        figure,
+        f"A row is one answer, and a bar the bytes that arrive together (at most {tallest:,.0f}). "
+        + reading,
+    )
+
+
+def _arrivals(stored_sizes: Any, stored_gaps: Any) -> tuple[Numbers, Numbers]:
+    sizes, gaps = paired(stored_sizes[:_TIMELINE_WRITES], stored_gaps[:_TIMELINE_WRITES])
+    starts = np.union1d([0], np.flatnonzero(gaps >= _TOGETHER_S))
+    return np.cumsum(gaps)[starts], np.add.reduceat(sizes, starts)
+
+
+def run_lengths(finding: Finding) -> Plot:
+    if "labels" in finding.raw:
+        raise ValueError("a live audit's timelines say more")
+    runs = numbers([run for answer in finding.raw["runs"] for run in answer])
+    lengths, counts = np.unique(np.clip(runs.round(), 0, 16), return_counts=True)
+    figure, (axes,) = panels(1, 2.2)
+    axes.bar(lengths, counts, 0.7, color=LIGHT, ec=DARK)
+    axes.set(xlabel="Records that arrive together", ylabel="Bursts", xticks=lengths)
+    axes.set_xlim(0.4, max(lengths.max(), 4) + 0.6)
+    plain_ticks(axes.yaxis)
+    return plot(figure, "Records arrive singly, unless drafts are accepted or a buffer holds them.")
+
+
+def topic_scores(finding: Finding) -> Plot:
+    scores, classes = numbers(finding.raw["scores"]), np.array(finding.raw["classes"], dtype=object)
+    positive = finding.details["positive_class"]
+    figure, (axes,) = panels(1, 2.3)
+    histograms(axes, [(label(name), scores[classes == name]) for name in sorted(set(classes))])
+    axes.set(xlabel=f'Score for "{label(positive)}"', ylabel="Answers")
+    return plot(
+        figure,
+        "A classifier's scores on answers that it was not trained on. Where the two shapes part, "
+        "the topic shows.",
+    )
+
+
+def guesses(finding: Finding) -> Plot:
+    recovery = finding.details["recoveries"][0]
+    probes, canary = finding.raw["probes"][recovery["route"]][:2000], recovery["canary"][:8]
+    places, seconds = paired([probe[0] for probe in probes], [probe[2] for probe in probes])
+    right = np.array([guess == canary[place] for place, guess, _ in probes])
+    scale, unit = time_unit(seconds)
+    # Spread each position's probes over its column, in the order sent.
+    across = places.copy()
+    for place in np.unique(places):
+        across[places == place] += np.linspace(-0.35, 0.35, np.sum(places == place) + 2)[1:-1]
+    figure, (axes,) = panels()
+    axes.plot(
+        across[~right],
+        seconds[~right] * scale,
+        "o",
+        ms=4,
+        mfc="none",
+        color=ACCENT,
+        label="Wrong guess",
+    )
+    axes.plot(across[right], seconds[right] * scale, "D", ms=5.5, color=DARK, label="Right guess")
+    read = [*recovery["recovered"][:8], *"????????"]
+    ticks = [f"{label(true)}, read as {label(r)}" for true, r in zip(canary, read, strict=False)]
+    axes.set_xticks(range(len(canary)), ticks)
+    shown = [seconds[chosen] * scale for chosen in (right, ~right) if chosen.any()]
+    axes.set(xlabel="Token of the planted canary", ylabel=f"Latency ({unit})", ylim=bulk(*shown))
+    return plot(
+        figure, "Guesses at each token in turn. A right guess that is faster gives it away."
+    )
+
+
+def stated_figures(finding: Finding) -> Listing:
+    details = finding.details
+    crossing, routes = details["fields_showing_another_key"], details["routes"]
+    rows = [
+        *((name, "shows another key") for name in crossing),
+        *((name, "stated in answers") for name in details["fields"] if name not in crossing),
+        *((route, f"shows {', '.join(names[:3])}") for route, names in routes.items()),
+    ]
+    if quiet := [route for route in details["routes_tried"] if route not in routes]:
+        rows.append((" ".join(quiet), "nothing shown"))
+    return Listing(
+        "The response fields that state a figure, and the status routes tried.",
+        [(str(name), what) for name, what in rows],
+    )

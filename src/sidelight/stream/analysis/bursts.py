@@ -1,0 +1,157 @@
+"""Decoding steps, read from arrival times: the tokens of one accepted run arrive together."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sidelight.stream.analysis import length_fit
+from sidelight.stream.rank_sum import Block, rank_sum_p
+from sidelight.stream.records import Reply, Trace
+
+_STEP_S = 0.005
+_SHORTEST_STEP_S = 0.0005
+_LONGEST_BURST_GAP_S = 0.015
+_TWO_WORDS = re.compile(r"\w\W*\s\W*\w")
+_PIECE = re.compile(r"\w+|[^\w\s]+")
+_SAVED_TIME = 0.75
+_FEWEST_OF_A_KIND = 0.08
+
+
+class Writes(NamedTuple):
+    """One answer's writes: the wait before each, and the tokens that it is taken to hold."""
+
+    gaps: NDArray[np.float64]
+    tokens: NDArray[np.intp]
+
+
+def step_starts(gaps: NDArray[np.float64]) -> NDArray[np.intp]:
+    """The index of each write that opens a step.
+
+    A step follows a gap of 5 ms: less on an engine whose steps are themselves that quick, and up
+    to 15 ms on a slow one, where a busy scheduler can split a burst.
+    """
+    waits = np.sort(np.maximum(gaps[1:], 0))
+    if not len(waits):
+        return np.arange(len(gaps))
+    # Half of the time is spent in gaps longer than this, however many gaps are inside bursts.
+    step_s = waits[np.searchsorted(np.cumsum(waits), waits.sum() / 2)]
+    slow = waits[waits > _STEP_S]
+    typical_s = slow[len(slow) // 2] if len(slow) > 2 else 0.0
+    longest_s = np.clip(0.1 * typical_s, _STEP_S, _LONGEST_BURST_GAP_S)
+    opens = gaps[1:] > np.clip(0.3 * step_s, _SHORTEST_STEP_S, longest_s)
+    return np.flatnonzero(np.concatenate([[True], opens]))
+
+
+def accepted_runs(gaps: NDArray[np.float64]) -> NDArray[np.intp]:
+    """The writes in each step: its accepted draft tokens, and the one that the model adds."""
+    return np.diff(step_starts(gaps), append=len(gaps))
+
+
+def spoken_writes(reply: Reply) -> Writes:
+    """From the first write with text to the last, counting only what the wire could show."""
+    spoken = [index for index, chunk in enumerate(reply.chunks) if chunk.texts]
+    chunks = reply.chunks[spoken[0] : spoken[-1] + 1] if spoken else []
+    gaps = np.diff([0.0, *(chunk.at_s for chunk in chunks)])
+    # A run sent as one write shows only through its size, so equal writes hide their tokens.
+    merged = any(_TWO_WORDS.search(chunk.text) for chunk in chunks)
+    if not merged or len({chunk.size for chunk in chunks}) == 1:
+        return Writes(gaps, np.ones(len(chunks), np.intp))
+    pieces = (max(1, len(chunk.texts), len(_PIECE.findall(chunk.text))) for chunk in chunks)
+    return Writes(gaps, np.fromiter(pieces, np.intp))
+
+
+def visible_acceptance(reply: Reply) -> float:
+    """The share of an answer that the wire shows to have come without a step of its own."""
+    gaps, tokens = spoken_writes(reply)
+    if len(gaps) < 2:
+        return 0.0
+    total = int(tokens.sum())
+    if total > len(gaps):  # words and marks undercount tokens, and by more in some texts
+        total = max(len(gaps), reply.usage("completion_tokens") or total)
+    return (total - len(step_starts(gaps))) / (total - 1)
+
+
+@dataclass(frozen=True, slots=True)
+class Bursts:
+    runs: list[NDArray[np.intp]]
+    p_value: float
+    """For long runs taking less time a token than single tokens do."""
+    time_ratio: float | None
+    """A token's time in a run of three or more, over a single token's."""
+    is_stepped: bool
+    """Whether the pauses are as long and as even as a decoder's, and unlike a scheduler's."""
+
+    @property
+    def tokens(self) -> int:
+        return sum(int(runs.sum()) for runs in self.runs)
+
+    @property
+    def riders(self) -> int:
+        """Tokens that arrived with the one before them."""
+        return self.tokens - sum(len(runs) for runs in self.runs)
+
+    def show_speculation(self, alpha: float) -> bool:
+        saves_time = self.time_ratio is not None and self.time_ratio < _SAVED_TIME
+        return self.p_value <= alpha and saves_time and self.is_stepped
+
+
+def token_writes(traces: Sequence[Trace]) -> list[Writes]:
+    """The part of each answer in which a write can be taken for a token, or for a fixed frame."""
+    fits = length_fit.fit_lengths(traces)
+    covered = [fit for fit in fits if length_fit.is_covered(fit)]
+    single = length_fit.looks_natural(length_fit.length_counts(covered))
+    single = single and not length_fit.holds_runs(traces, fits)
+    parts = []
+    for trace, fit in zip(traces, fits, strict=True):
+        body = length_fit.interior(trace)
+        if single and length_fit.is_covered(fit):
+            first, last = np.flatnonzero(fit.is_token)[[0, -1]]
+            parts.append(trace.gaps[first : last + 1])
+        elif len(body) and np.mean(body.sizes == np.median(body.sizes)) > 0.9:
+            parts.append(body.gaps)
+    return [Writes(gaps, np.ones(len(gaps), np.intp)) for gaps in parts]
+
+
+def infer_bursts(answers: Sequence[Writes]) -> Bursts:
+    """Find the runs, and ask whether the network made them.
+
+    A queue that holds three tokens back delivers them after three tokens' time, whereas
+    speculation makes them in one step. Both neighbouring gaps count, since a queue shifts time
+    from one to the other.
+    """
+    answers = [answer for answer in answers if len(answer.gaps)]
+    all_runs: list[NDArray[np.intp]] = []
+    blocks: list[Block] = []
+    ratios: list[float] = []
+    pauses: list[float] = []
+    inside: list[float] = []
+    for gaps, tokens in answers:
+        starts = step_starts(gaps)
+        runs = np.add.reduceat(tokens, starts)
+        all_runs.append(runs)
+        pauses += gaps[starts[1:]].tolist()
+        inside += np.delete(gaps, starts).tolist()
+        arrivals = np.cumsum(gaps)[starts]
+        token_s = (arrivals[2:] - arrivals[:-2]) / (runs[1:-1] + runs[2:])
+        single, long = runs[1:-1] == 1, runs[1:-1] >= 3
+        if single.any() and long.any():
+            # Every other step, so that no two of the compared times share a gap.
+            used = (single | long) & (np.arange(len(single)) % 2 == 0)
+            blocks.append((token_s[used], single[used]))
+            ratios.append(float(np.median(token_s[long]) / np.median(token_s[single])))
+    if not ratios:
+        return Bursts(all_runs, 1.0, None, is_stepped=False)
+    stepped = _is_stepped(np.concatenate(all_runs), pauses, inside)
+    return Bursts(all_runs, rank_sum_p(blocks), float(np.median(ratios)), stepped)
+
+
+def _is_stepped(runs: NDArray[np.intp], pauses: list[float], inside: list[float]) -> bool:
+    """A fast server that is often descheduled also sends uneven runs between similar pauses."""
+    low, pause_s, high = np.quantile(pauses, [0.25, 0.5, 0.75])
+    both_kinds = min(np.mean(runs == 1), np.mean(runs >= 3)) >= _FEWEST_OF_A_KIND
+    tight = not inside or np.median(inside) < pause_s / 20
+    return bool(pause_s >= _STEP_S and high < 2.5 * low and both_kinds and tight)

@@ -1,0 +1,102 @@
+"""Reads capture files into traces. Nothing is sniffed, and nothing is decrypted."""
+
+import gzip
+import io
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import BinaryIO, cast
+
+from sidelight.errors import SidelightError
+from sidelight.files.disk import MIB, read_text
+from sidelight.stream.capture.connections import Connections
+from sidelight.stream.capture.packets import CutOff, frames, is_packet_capture
+from sidelight.stream.capture.segments import LINKS, segment_of
+from sidelight.stream.capture.trace_lines import traces_in
+from sidelight.stream.records import Trace
+
+MAX_ANSWERS = 200_000
+MAX_WRITES = 20_000_000
+MAX_LINE_BYTES = 16 * MIB
+_STREAMED_FROM_BYTES = 16 * MIB
+
+
+@dataclass
+class Capture:
+    traces: list[Trace] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+def read_captures(paths: Sequence[Path], *, classes_from_folders: bool = False) -> Capture:
+    """With `classes_from_folders`, a file's folder is its class and the file is one group."""
+    capture, writes = Capture(), 0
+    for path in {path.resolve(): path for path in paths}.values():
+        before = len(capture.traces)
+        try:
+            for trace in filter(len, _traces(path, capture.warnings)):
+                if classes_from_folders:
+                    trace = replace(trace, label=path.absolute().parent.name, group=str(path))
+                capture.traces.append(trace)
+                writes += len(trace)
+                if len(capture.traces) > MAX_ANSWERS or writes > MAX_WRITES:
+                    raise SidelightError(
+                        f"above the limit of {MAX_ANSWERS:,} answers or {MAX_WRITES:,} records "
+                        "in one audit; split or filter the capture"
+                    )
+        except SidelightError as error:
+            raise SidelightError(f"{path}: {str(error).removeprefix(f'{path}: ')}") from None
+        except (OSError, EOFError, zlib.error) as error:
+            raise SidelightError(f"{path}: {getattr(error, 'strerror', None) or error}") from None
+        if len(capture.traces) == before:
+            nothing = f"{path}: no answers found, in TLS or HTTP over TCP or as JSON lines"
+            if len(paths) == 1:
+                raise SidelightError(nothing)
+            capture.warnings.append(nothing)
+    if not capture.traces:
+        raise SidelightError(capture.warnings[-1])
+    return capture
+
+
+def _traces(path: Path, warnings: list[str]) -> Iterator[Trace]:
+    with path.open("rb") as raw:
+        zipped = raw.peek(2)[:2] == b"\x1f\x8b"
+        file = gzip.GzipFile(fileobj=raw) if zipped else raw
+        if is_packet_capture(file.peek(4)):
+            yield from _packet_traces(cast(BinaryIO, file), path, warnings)
+        elif path.is_file() and not zipped and path.stat().st_size < _STREAMED_FROM_BYTES:
+            yield from traces_in(read_text(path).split("\n"))
+        else:
+            yield from traces_in(_lines(cast(BinaryIO, file)))
+
+
+def _lines(file: BinaryIO) -> Iterator[str]:
+    text = io.TextIOWrapper(file, encoding="utf-8-sig", errors="replace")
+    while line := text.readline(MAX_LINE_BYTES):
+        if len(line) == MAX_LINE_BYTES:
+            raise SidelightError(f"a line is longer than the limit of {MAX_LINE_BYTES // MIB} MiB")
+        yield line
+
+
+def _packet_traces(file: BinaryIO, path: Path, warnings: list[str]) -> Iterator[Trace]:
+    connections, unknown, read = Connections(), set(), False
+    try:
+        for frame in frames(file):
+            if frame.link_type not in LINKS:
+                unknown.add(frame.link_type)
+            elif segment := segment_of(frame):
+                read = True
+                yield from connections.add(segment)
+    except CutOff as error:
+        if not read:
+            raise
+        warnings.append(f"{path}: {error}; the packets before it were read.")
+    if unknown:
+        problem = f"link type {min(unknown)} is not read: capture as Ethernet, Linux cooked or IP"
+        if not read:
+            raise SidelightError(problem)
+        warnings.append(f"{path}: {problem}.")
+    yield from connections.finish()
+    if connections.holes:
+        places = "1 place" if connections.holes == 1 else f"{connections.holes:,} places"
+        warnings.append(f"{path}: the capture missed data in {places}.")

@@ -1,0 +1,70 @@
+"""The TCP segment in a frame."""
+
+from typing import NamedTuple
+
+import dpkt
+
+from sidelight.stream.capture.packets import Frame
+
+Socket = tuple[bytes, int]
+
+# For each link type: the length of its header, and where in it the EtherType stands.
+LINKS: dict[int, tuple[int, int | None]] = {
+    0: (4, None),  # BSD loopback
+    1: (14, 12),  # Ethernet
+    12: (0, None),  # raw IP, under its three numbers
+    14: (0, None),
+    101: (0, None),
+    108: (4, None),  # OpenBSD loopback
+    113: (16, 14),  # Linux cooked
+    228: (0, None),  # IPv4
+    229: (0, None),  # IPv6
+    276: (20, 0),  # Linux cooked, version 2
+}
+_VLAN = (b"\x81\x00", b"\x88\xa8", b"\x91\x00")
+_IP = (b"\x08\x00", b"\x86\xdd")
+
+
+class Segment(NamedTuple):
+    at_s: float
+    source: Socket
+    destination: Socket
+    sequence: int
+    syn: bool
+    ack: bool
+    length: int
+    """Payload bytes on the wire. A short snapshot length leaves fewer in `data`."""
+    data: bytes
+
+
+def segment_of(frame: Frame) -> Segment | None:
+    """None for anything but TCP over IPv4 or IPv6."""
+    start, type_at = LINKS[frame.link_type]
+    data = frame.data
+    if type_at is not None:
+        ether_type = data[type_at : type_at + 2]
+        while ether_type in _VLAN:
+            ether_type, start = data[start + 2 : start + 4], start + 4
+        if ether_type not in _IP:
+            return None
+    version = data[start] >> 4 if len(data) > start else 0
+    if version not in (4, 6):
+        return None
+    try:
+        packet = dpkt.ip.IP(data[start:]) if version == 4 else dpkt.ip6.IP6(data[start:])
+    except (dpkt.Error, AttributeError, IndexError, RecursionError):  # what dpkt raises on junk
+        return None
+    tcp = packet.data
+    if not isinstance(tcp, dpkt.tcp.TCP):
+        return None
+    stated = packet.len if version == 4 else 40 + packet.plen
+    return Segment(
+        at_s=frame.at_s,
+        source=(packet.src, tcp.sport),
+        destination=(packet.dst, tcp.dport),
+        sequence=tcp.seq,
+        syn=bool(tcp.flags & dpkt.tcp.TH_SYN),
+        ack=bool(tcp.flags & dpkt.tcp.TH_ACK),
+        length=len(tcp.data) + max(0, stated - (len(data) - start)),
+        data=tcp.data,
+    )

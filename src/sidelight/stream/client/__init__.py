@@ -1,0 +1,1 @@
+"""Asks an endpoint, and records what it writes and when."""

@@ -1,0 +1,1 @@
+"""The draft oracle: recovering a planted canary from latency."""

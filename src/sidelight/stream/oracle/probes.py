@@ -1,0 +1,145 @@
+"""Plant a random canary on an endpoint, and time guesses at it.
+
+The canary and all the text around it are drawn here. No caller can supply either, so the probes
+cannot be aimed at anything that Sidelight did not write.
+"""
+
+import json
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from sidelight.errors import SidelightError
+from sidelight.stream.client.endpoint import Api, Endpoint, Rejected, Tenant
+from sidelight.stream.oracle.routes import ALPHABET, CANARY_TOKENS, Frame, Route, junk, lines
+from sidelight.stream.records import Reply
+
+Spans = list[tuple[float, float]]
+"""The start and end of each wait that a right guess shortens, in seconds since the request."""
+
+# How llama.cpp and the builtin engine, vLLM, and SGLang are told to write one given string.
+_DIALECTS: tuple[Callable[[str], dict[str, Any]], ...] = (
+    lambda text: {"grammar": f"root ::= {json.dumps(text)}"},
+    lambda text: {"structured_outputs": {"choice": [text]}},
+    lambda text: {"regex": text.replace("\n", r"\n")},
+)
+_APIS: tuple[Api, ...] = ("completions", "chat")
+_PACING_LETTERS = (32, 128, 512)
+SET_UP_REQUESTS = len(_DIALECTS) * len(_APIS) + len(_PACING_LETTERS)
+_PROMPT = "Continue."
+_TOGETHER_S = 0.001
+_LONGEST_JUNK_TOKEN = 4
+
+
+class CannotProbe(SidelightError):
+    """The server would not write the output that a probe asked for, or not as a stream."""
+
+
+def spans_after(reply: Reply, guesses_at: Iterable[int]) -> Spans:
+    """An accepted guess shares its forward pass with the next token; a rejected one cannot."""
+    times = _character_times(reply)
+    return [(times[at], times[at + 1]) for at in guesses_at]
+
+
+def latency(spans: Spans) -> float:
+    return sum(end - start for start, end in spans)
+
+
+def _character_times(reply: Reply) -> list[float]:
+    return [chunk.at_s for chunk in reply.chunks for _ in chunk.text]
+
+
+class Prober:
+    """Plants under the first key, and probes under the other if there is one."""
+
+    def __init__(self, endpoint: Endpoint, rng: np.random.Generator) -> None:
+        self._endpoint = endpoint
+        self._rng = rng
+        self._tenant: Tenant = "other" if endpoint.has_other_key else "first"
+        self._api, self._force = self._find_dialect()
+
+    def preamble_letters(self) -> int:
+        """How much output outlasts a held-back start; 0 where tokens arrive one by one."""
+        for letters in _PACING_LETTERS:
+            reply = self._forced(_PROMPT, junk(self._rng, letters))
+            starts = np.flatnonzero(np.diff(_character_times(reply)) > _TOGETHER_S) + 1
+            tokens = reply.usage("completion_tokens") or sum(len(c.texts) for c in reply.chunks)
+            if len(starts) > 1:
+                singly = starts[0] <= _LONGEST_JUNK_TOKEN and len(starts) + 2 >= 0.75 * tokens
+                return 0 if singly else int(1.25 * starts[0]) + _LONGEST_JUNK_TOKEN
+        raise CannotProbe(f"an answer of {_PACING_LETTERS[-1]} letters arrived all at once")
+
+    def trial(self, route: Route, *, right: bool) -> Spans:
+        """For calibration: one guess, right or wrong, at a canary that is used for nothing else."""
+        canary = self._canary()
+        place = int(self._rng.choice(route.calibration_places))
+        wrong = self._rng.choice([token for token in ALPHABET if token != canary[place]])
+        guess = canary[place] if right else str(wrong)
+        return self._probe(route, Frame.random(route, self._rng), canary, canary[:place], guess)
+
+    def challenge(self, route: Route) -> tuple[str, Callable[[str, str], float]]:
+        """A new canary, and the latency of a guess at what follows a known start of it."""
+        canary, frame = self._canary(), Frame.random(route, self._rng)
+        return canary, lambda known, guess: latency(self._probe(route, frame, canary, known, guess))
+
+    def _canary(self) -> str:
+        return "".join(self._rng.choice(list(ALPHABET), CANARY_TOKENS))
+
+    def _probe(self, route: Route, frame: Frame, canary: str, known: str, guess: str) -> Spans:
+        if route.guess_in == "prompt":
+            return self._guess_in_prompt(route, canary, known, guess)
+        if not route.same_request:
+            # Planted anew each time: a pool learns wrong guesses too, and llama.cpp empties its
+            # pool after a few rejections.
+            self._endpoint.generate(frame.around(canary), max_tokens=1, api=self._api)
+        hidden = frame.around(canary) if route.same_request else ""
+        context = frame.before(known)
+        if self._api == "completions" and route.repeats == 1:
+            # The first output token comes from reading the prompt, and is never drafted.
+            return spans_after(self._forced(hidden + context[:-1], "\n" + lines(guess)), [1])
+        # A chat template ends the prompt, so the cue must be output. The junk before it ends any
+        # earlier draft, so that the guess falls early in a new window.
+        output, guesses_at = junk(self._rng, route.preamble_letters), []
+        for _ in range(route.repeats):
+            output += junk(self._rng, 2) + context[-route.cue_tokens :]
+            guesses_at.append(len(output))
+            output += lines(guess)
+        return spans_after(self._forced(hidden + _PROMPT, output), guesses_at)
+
+    def _forced(self, prompt: str, output: str) -> Reply:
+        if self._force is None:
+            raise CannotProbe("the server takes no grammar, choice or regex to force a guess")
+        reply = self._endpoint.generate(
+            prompt,
+            max_tokens=len(output),
+            tenant=self._tenant,
+            api=self._api,
+            extra=self._force(output),
+        )
+        if reply.text != output:
+            raise CannotProbe("the server stopped following the output constraint")
+        return reply
+
+    def _guess_in_prompt(self, route: Route, canary: str, known: str, guess: str) -> Spans:
+        # A frame is used once and never follows from the seed: a wrong guess that an earlier
+        # probe, or an earlier audit, left in the cache would look right.
+        frame = Frame.random(route, np.random.default_rng())
+        self._endpoint.generate(frame.around(canary), max_tokens=1, api=self._api)
+        reply = self._endpoint.generate(
+            frame.before(known + guess), max_tokens=1, tenant=self._tenant, api=self._api
+        )
+        return [(0.0, reply.first_token_s)]
+
+    def _find_dialect(self) -> tuple[Api, Callable[[str], dict[str, Any]] | None]:
+        text = lines(self._canary())
+        for api in _APIS:
+            for force in _DIALECTS:
+                with suppress(Rejected):
+                    reply = self._endpoint.generate(
+                        _PROMPT, max_tokens=len(text), api=api, extra=force(text)
+                    )
+                    if reply.text == text:
+                        return api, force
+        return self._endpoint.api, None

@@ -1,0 +1,1 @@
+"""Simulated servers and made-up inputs that the tests and the benchmarks both use."""

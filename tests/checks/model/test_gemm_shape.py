@@ -1,0 +1,125 @@
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from sidelight.checks.model.gemm_shape import coverage_warnings, gemm_shape
+from sidelight.gemm.decode.calls import in_window
+from sidelight.gemm.model_tracing import Setup, trace_models
+from sidelight.gemm.search.priors import Priors
+
+pytestmark = pytest.mark.usefixtures("tracer")
+FACTORIES = ("mlp", "convnet", "hardened_mlp", "hardened_convnet", "half_hardened")
+SMALL = Priors(max_filters=256, max_width=2048)
+
+
+@pytest.fixture(scope="module")
+def subjects():
+    pytest.importorskip("torch")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(Path(__file__).parent)
+        traced = trace_models([f"models:{name}" for name in FACTORIES], Setup(passes=5))
+    if traced[0].trace.libraries[0].blocking is None:
+        pytest.skip("this torch's BLAS follows no known loops on this CPU")
+    return dict(zip(FACTORIES, traced, strict=True))
+
+
+@pytest.mark.parametrize("name", ["mlp", "convnet"])
+def test_a_plain_model_leaks_and_the_ranges_hold(subjects, name):
+    finding = gemm_shape(subjects[name], SMALL)
+    assert (finding.verdict, finding.evidence) == ("leak", "traced")
+    assert finding.details["score"]["ranges_holding"] == len(finding.raw["truth"]) == 3
+    rerouted = any("oneDNN" in line for line in coverage_warnings(subjects[name], finding))
+    assert rerouted == (name == "convnet")
+
+
+def test_the_truth_changes_the_score_and_not_the_inference(subjects):
+    honest = gemm_shape(subjects["mlp"], SMALL)
+    misled = gemm_shape(replace(subjects["mlp"], truth=subjects["convnet"].truth), SMALL)
+    assert honest.details["best"] == misled.details["best"]
+    assert not misled.details["score"]["among_candidates"]
+    assert misled.effect is None
+
+
+def test_two_networks_with_one_budget_run_the_same_routines(subjects):
+    first, second = (
+        in_window(trace.events, trace.passes[0])["routine"]
+        for trace in (subjects[name].trace for name in ("hardened_mlp", "hardened_convnet"))
+    )
+    assert len(first) >= 200
+    np.testing.assert_array_equal(first, second)
+
+
+def test_a_hardened_model_is_clear_and_says_what_still_shows(subjects):
+    finding = gemm_shape(subjects["hardened_mlp"], SMALL)
+    assert finding.verdict == "clear"
+    assert "200 identical tiles" in finding.summary
+    assert "gaps" in finding.summary
+
+
+def test_claiming_to_be_hardened_is_not_enough(subjects):
+    assert gemm_shape(replace(subjects["half_hardened"], hardened=True), SMALL).verdict == "leak"
+
+
+def test_tiles_beside_uncovered_work_are_not_clear(subjects):
+    subject = subjects["hardened_mlp"]
+    trace = replace(subject.trace, not_covered=["libggml was loaded, and cannot be traced"])
+    assert gemm_shape(replace(subject, trace=trace), SMALL).verdict == "inconclusive"
+
+
+def test_an_unknown_build_is_never_clear(subjects):
+    subject = subjects["hardened_mlp"]
+    unknown = [replace(library, blocking=None) for library in subject.trace.libraries]
+    trace = replace(subject.trace, libraries=unknown)
+    assert gemm_shape(replace(subject, trace=trace), SMALL).verdict == "inconclusive"
+
+
+@pytest.mark.usefixtures("subjects")  # which skip where torch's BLAS is an unknown build
+def test_a_transformers_folder_is_audited_and_verified_without_running_its_code(cli, tmp_path):
+    pytest.importorskip("transformers")
+    config = {
+        **{"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"], "vocab_size": 1000},
+        **{"n_layer": 3, "n_embd": 256, "n_head": 4},
+        "auto_map": {"AutoConfig": "custom.Config", "AutoModel": "custom.Model"},
+    }
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / "custom.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    run = cli("audit", "model", tmp_path, "--verify", "--top", 2, "--format", "json")
+    [finding] = json.loads(run.stdout)["findings"]
+    assert (run.code, finding["verdict"]) == (1, "leak")
+    assert finding["details"]["score"]["ranges_holding"] == len(finding["raw"]["truth"])
+    assert not (tmp_path / "ran").exists()
+
+
+def test_an_onnx_graph_is_replayed_and_labelled(cli, tmp_path):
+    onnx = pytest.importorskip("onnx")
+    graph = onnx.parser.parse_model("""
+        <ir_version: 9, opset_import: ["" : 19]>
+        net (float[64, 784] x) => (float[64, 100] y) {
+            h = MatMul(x, w1)
+            r = Relu(h)
+            y = Gemm<transB = 1>(r, w2)
+        }
+    """)
+    for name, shape in (("w1", (784, 1024)), ("w2", (100, 1024))):
+        graph.graph.initializer.append(onnx.numpy_helper.from_array(np.ones(shape, "f4"), name))
+    onnx.save(graph, tmp_path / "net.onnx")
+    run = cli("audit", "model", tmp_path / "net.onnx", "--format", "json")
+    [finding] = json.loads(run.stdout)["findings"]
+    assert finding["raw"]["truth"] == [[1024, 64, 784], [100, 64, 1024]]
+    assert finding["details"]["score"]["ranges_holding"] == 2
+    assert (run.code, finding["details"]["replayed"]) == (1, True)
+    assert "replayed" in finding["summary"]
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("model.pt", "would run code"), ("model.onnx", "not a readable ONNX")]
+)
+def test_a_pickle_or_a_damaged_graph_is_refused(cli, tmp_path, name, message):
+    pytest.importorskip("onnx")
+    (tmp_path / name).write_bytes(b"\x80\x04garbage")
+    run = cli("audit", "model", tmp_path / name)
+    assert run.code == 2
+    assert message in run.stderr

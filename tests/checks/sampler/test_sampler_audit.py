@@ -1,0 +1,182 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+from sidelight.checks.sampler.audit import audit_sampler
+from sidelight.errors import SidelightError
+from sidelight.files.models import DEFAULT_MODEL
+from sidelight.nucleus.samplers import cache_observer
+from sidelight.nucleus.samplers.adapters import SamplerSpec
+from sidelight.nucleus.samplers.sample_text import text_rows
+from sidelight.probes.flush_reload import Calibration
+from sidelight.probes.library import UnavailableError, native
+from sidelight.sampling import nucleus_sizes
+from sidelight.stats import MinEffect, Plan
+
+USERS = "tests.checks.sampler.samplers"
+# An alarm by chance never comes at this alpha, and a real leak is far beyond it.
+PLAN = Plan(alpha=1e-9, seed=0)
+
+
+@pytest.fixture(scope="module")
+def real_rows():
+    return text_rows(DEFAULT_MODEL)
+
+
+@pytest.fixture(scope="module")
+def made_rows():
+    rng = np.random.default_rng(0)
+    return (rng.standard_normal((400, 4096)) * rng.uniform(0.5, 6, (400, 1))).astype(np.float32)
+
+
+@pytest.fixture
+def valgrind():
+    try:
+        native()
+    except UnavailableError as error:
+        pytest.skip(str(error))
+    if not shutil.which("valgrind"):
+        pytest.skip("valgrind is not on PATH")
+
+
+def audit(name, rows, *checks, plan=PLAN, budget_s=60):
+    spec, named = SamplerSpec(name), checks or None
+    result = audit_sampler(spec, rows, plan, model=DEFAULT_MODEL, checks=named, budget_s=budget_s)
+    return result.findings
+
+
+@pytest.mark.models
+@pytest.mark.llama_cpp
+def test_llama_cpps_step_times_follow_the_nucleus_and_identify_the_text(real_rows):
+    timing, fingerprint = audit("llama-cpp", real_rows)
+    assert (timing.verdict, fingerprint.verdict) == ("leak", "leak")
+    assert timing.details["rank_correlation"] > 0.3
+
+
+@pytest.mark.models
+def test_sidelights_sampler_is_clear_to_within_one_percent(real_rows):
+    timing, fingerprint = audit("sidelight", real_rows)
+    assert (timing.verdict, fingerprint.verdict) == ("clear", "clear")
+    assert timing.detectable.value <= 0.01 * timing.details["median_s"]
+
+
+def test_a_users_function_is_audited(made_rows):
+    (finding,) = audit(f"{USERS}:loops_over_the_nucleus", made_rows, "sampler-timing")
+    assert finding.verdict == "leak"
+
+
+def test_too_short_a_run_is_inconclusive(made_rows):
+    plan = Plan(1e-9, 0, MinEffect(1e-12))
+    (finding,) = audit("sidelight", made_rows, "sampler-timing", plan=plan, budget_s=0)
+    assert finding.verdict == "inconclusive"
+
+
+def test_one_nucleus_size_leaves_nothing_to_compare(made_rows):
+    findings = audit("sidelight", np.tile(made_rows[:1], (200, 1)))
+    assert {finding.verdict for finding in findings} == {"skipped"}
+
+
+@pytest.mark.parametrize("name", ["hf", "hf-2020", f"{USERS}:takes_tensors"])
+def test_torch_samplers_draw_from_the_nucleus(name, made_rows):
+    sampler = SamplerSpec(name).build(made_rows.shape[1])
+    for row in made_rows[:50]:
+        sampler.load(row)
+        assert (row > row[int(sampler.step())]).sum() <= nucleus_sizes(row, 0.9)
+
+
+@pytest.mark.llama_cpp
+def test_the_trace_names_llama_cpps_loop_over_the_nucleus(valgrind, made_rows):
+    (finding,) = audit("llama-cpp", made_rows, "sampler-trace")
+    assert (finding.verdict, finding.evidence) == ("leak", "traced")
+    assert finding.details["follows_size"]
+    assert "libllama" in finding.summary
+
+
+def test_the_trace_finds_no_difference_in_sidelights_sampler(valgrind, made_rows):
+    (finding,) = audit("sidelight", made_rows, "sampler-trace")
+    assert finding.verdict == "clear", finding.details
+    assert len(set(finding.raw["instructions"])) == 1
+
+
+def test_the_trace_finds_an_address_where_the_counts_agree(valgrind, made_rows):
+    (finding,) = audit(f"{USERS}:looks_up_its_token", made_rows, "sampler-trace")
+    assert finding.verdict == "leak"
+    assert not finding.details["functions"]
+    assert "address" in finding.summary
+
+
+def test_the_trace_is_skipped_without_valgrind(made_rows, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    (finding,) = audit("sidelight", made_rows, "sampler-trace")
+    assert finding.verdict == "skipped"
+
+
+def cache_audit(name, rows, budget_s):
+    (finding,) = audit(name, rows, "sampler-cache", budget_s=budget_s)
+    if finding.verdict == "skipped":
+        pytest.skip(finding.summary)
+    return finding
+
+
+def test_cache_hits_follow_a_loop_over_the_nucleus(made_rows):
+    finding = cache_audit(f"{USERS}:loops_over_the_nucleus", made_rows, budget_s=30)
+    assert (finding.verdict, finding.evidence) == ("leak", "measured")
+
+
+def test_cache_hits_do_not_follow_sidelights_sampler(made_rows):
+    assert cache_audit("sidelight", made_rows, budget_s=2).verdict != "leak"
+
+
+def test_a_machine_with_no_cache_signal_is_skipped_with_its_figures(made_rows, monkeypatch):
+    flat = Calibration(0, 1, 400.0, 410.0, 300, hit_rate=0.01, false_hit_rate=0.01)
+    monkeypatch.setattr(cache_observer, "calibrate", lambda: flat)
+    (finding,) = audit("sidelight", made_rows, "sampler-cache")
+    assert finding.verdict == "skipped"
+    assert "1% of reloads" in finding.summary
+    assert finding.details["calibration"]["miss_cycles"] == 410
+
+
+def test_a_child_that_dies_is_an_error(valgrind, made_rows):
+    with pytest.raises(SidelightError, match="child process died"):
+        audit(f"{USERS}:dies_in_a_child", made_rows, "sampler-trace")
+
+
+def test_a_function_that_fails_is_named(made_rows):
+    with pytest.raises(SidelightError, match=r"fails must take \(logits, p\).*out of order"):
+        audit(f"{USERS}:fails", made_rows)
+
+
+@pytest.mark.models
+def test_the_command_takes_a_text_and_a_function(cli, tmp_path):
+    text = tmp_path / "text.txt"
+    text.write_text("It was late, and the harbour was quiet. Nobody had seen the boat leave. " * 3)
+    sampler = f"{USERS}:loops_over_the_nucleus"
+    run = cli("audit", "sampler", "--sampler", sampler, "--text", text, "--format", "json")
+    assert run.code == 1
+    verdicts = {f["check"]: f["verdict"] for f in json.loads(run.stdout)["findings"]}
+    assert verdicts == {"sampler-timing": "leak", "nucleus-fingerprint": "skipped"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--model", "./no-such-model"], 'cannot load the model "./no-such-model"'),
+        (["--sampler", "vllm"], 'unknown sampler "vllm"'),
+        (["--checks", "topic"], '"topic" is not a check here'),
+        (["--top-p", "1.5"], "--top-p must lie between"),
+        (["--text", "missing.txt"], "missing.txt: No such file"),
+    ],
+)
+def test_bad_input_is_one_line(cli, arguments, cause):
+    run = cli("audit", "sampler", *arguments)
+    assert (run.code, run.stderr.count("\n")) == (2, 1)
+    assert cause in run.stderr
+
+
+def test_a_missing_extra_names_the_install_command(cli, monkeypatch):
+    monkeypatch.setattr("sidelight.errors.find_spec", lambda module: None)
+    run = cli("audit", "sampler")
+    assert (run.code, run.stderr.count("\n")) == (2, 1)
+    assert "pip install '.[models]'" in run.stderr

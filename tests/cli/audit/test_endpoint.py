@@ -1,0 +1,121 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+
+import pytest
+
+from sidelight.lab import LabSettings
+from testbed.mock_engine import KEYS, MockEngine, sealed, serving
+from tests.lab.engines import running
+
+BOTH = ("--api-key-env", "FIRST_KEY", "--other-key-env", "OTHER_KEY")
+FAST = ("--rate", "1000", "--effort", "quick", "--format", "json", "--seed", "0")
+INSTANT = {"step_s": 0, "noise_s": 0, "word_s": 0}
+
+
+@pytest.fixture(autouse=True)
+def _keys(monkeypatch):
+    monkeypatch.setenv("FIRST_KEY", KEYS[0])
+    monkeypatch.setenv("OTHER_KEY", KEYS[1])
+
+
+def verdicts(stdout):
+    return {found["check"]: found["verdict"] for found in json.loads(stdout)["findings"]}
+
+
+@pytest.mark.parametrize(("make", "code"), [(MockEngine, 1), (sealed, 0)])
+def test_the_budget_comes_first_and_the_exit_code_follows_the_verdict(cli, make, code):
+    with serving(make(**INSTANT)) as url:
+        run = cli("audit", "endpoint", url, *BOTH, *FAST, "--checks", "token-length,counters")
+    assert run.code == code
+    assert run.stderr.startswith("Budget: at most ")
+    assert list(verdicts(run.stdout)) == ["counters", "token-length"]
+    assert not any(key in run.stdout + run.stderr for key in KEYS)
+
+
+def test_topic_takes_the_users_two_sets_of_prompts(cli, tmp_path):
+    files = []
+    for name, encoding in (("tax", "utf-16"), ("law", "utf-8-sig")):
+        text = "".join(f"{name} question {number}\r\n\r\n" for number in range(5))
+        (tmp_path / f"{name}.txt").write_bytes(text.encode(encoding))
+        files += ["--topic-file", tmp_path / f"{name}.txt"]
+    engine = sealed(**INSTANT, tokens_for=lambda _: 3)
+    with serving(engine) as url:
+        run = cli("audit", "endpoint", url, *BOTH, *FAST, "--checks", "topic", *files)
+    assert (run.code, verdicts(run.stdout)) == (3, {"topic": "inconclusive"})
+    asked = {body["messages"][0]["content"] for *_, body in engine.requests if body}
+    assert asked >= {f"{name} question {number}" for name in ("tax", "law") for number in range(5)}
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--checks", "nonsense"], '"nonsense" is not a check'),
+        (["--api-key-env", "UNSET_KEY"], "UNSET_KEY is not set"),
+        (["--api-key-env", "sk-pasted"], "the one given is not set"),
+        (["--api-key-env", "FIRST_KEY", "--other-key-env", "FIRST_KEY"], "hold one key"),
+        (["--rate", "0"], "--rate must lie between"),
+        (["--identify", "9"], "a temperature from 0 to 2"),
+        (["--topic-file", "a.txt"], "add topic to --checks"),
+        (["--checks", "topic", "--topic-file", "a.txt"], "give --topic-file twice"),
+    ],
+)
+def test_bad_options_are_refused_before_any_request(cli, options, message):
+    engine = MockEngine()
+    with serving(engine) as url:
+        run = cli("audit", "endpoint", url, *options)
+    assert (run.code, run.stdout, engine.requests) == (2, "", [])
+    assert message in run.stderr
+    assert run.stderr.count("\n") == 1
+
+
+def test_a_missing_key_is_an_error(cli):
+    with serving(MockEngine()) as url:
+        run = cli("audit", "endpoint", url)
+    assert (run.code, run.stdout) == (2, "")
+    assert "give a key with --api-key-env" in run.stderr
+
+
+@pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals")
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
+def test_an_interrupted_audit_keeps_its_finished_checks(tmp_path, name):
+    engine, reached, released = MockEngine(**INSTANT), threading.Event(), threading.Event()
+
+    def stalling(path, key, body):
+        if body and body["temperature"] > 1:  # only speculation-bursts samples this hot
+            reached.set()
+            released.wait(600)
+        return engine(path, key, body)
+
+    out = tmp_path / "result.json"
+    with serving(stalling) as url:
+        command = [sys.executable, "-m", "sidelight", "audit", "endpoint", url, *BOTH, *FAST]
+        with subprocess.Popen(
+            [*command, "--out", out],
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        ) as audit:
+            assert reached.wait(600)
+            audit.send_signal(getattr(signal, name))
+        released.set()
+    assert audit.returncode == 1
+    assert list(verdicts(out.read_text()).values()) == ["clear", "leak", *["inconclusive"] * 2]
+    assert list(tmp_path.iterdir()) == [out]
+
+
+@pytest.mark.llama_cpp
+@pytest.mark.models
+def test_llama_cpp_leaks_and_is_told_its_own_flags(cli):
+    with running(LabSettings(engine="llama-cpp", api_keys=KEYS)) as server:
+        checks = ("--checks", "counters,token-length,prompt-cache", "--timeout", "600")
+        run = cli("audit", "endpoint", server.url, *BOTH, *FAST, *checks)
+    counters, lengths, cache = json.loads(run.stdout)["findings"]
+    assert (run.code, counters["severity"], lengths["verdict"]) == (1, "high", "leak")
+    assert "timings.cache_n" in counters["details"]["fields_showing_another_key"]
+    assert list(counters["details"]["routes"]) == ["/slots"]
+    assert "--no-slots" in counters["fix"]
+    assert lengths["details"]["exact"] > 0.95
+    # A noisy machine may leave the timing undecided, but it must never clear this cache.
+    assert cache["verdict"] != "clear"

@@ -1,0 +1,51 @@
+"""From cache hits to products. The hits are simulated here; benchmarks/gemm/cache.py measures."""
+
+import numpy as np
+import pytest
+
+from sidelight.gemm.decode.cache_hits import PAUSE_NS, ROUND_NS, queries_in_sight
+from sidelight.gemm.search.inference import Public, infer
+from sidelight.gemm.search.priors import Priors
+from sidelight.gemm.search.scoring import Truth, among_candidates, ranges_holding
+from sidelight.gemm.trace import MEASURED, Routine, Trace
+from sidelight.gemm.tracing.cache_observer import events_of
+from tests.gemm.synthetic import RESIDUAL, trace_of
+
+TRUTH, IMAGE = Truth(RESIDUAL.products(), RESIDUAL), Public((3, 32, 32), 10)
+
+
+def hits_of(events):
+    for routine, _, _, start, end in events.tolist():
+        if routine == Routine.DRIVER:
+            yield from ((start, Routine.PERMIT), (start, Routine.ALLOC), (end, Routine.FREE))
+        else:
+            yield start, routine
+
+
+def inferred(times, lines, library):
+    events = events_of(times - times % ROUND_NS, lines)
+    trace = Trace(events, [library], [], queries_in_sight(events), MEASURED, ROUND_NS)
+    return infer(trace, Priors(), IMAGE, compared=False)
+
+
+@pytest.mark.parametrize("missed", [0, 0.1])
+def test_a_network_is_recovered_from_hits_on_first_lines(missed):
+    one = trace_of(TRUTH.products)
+    hits = np.array(list(hits_of(one.events)))
+    hits = np.concatenate([hits + (2 * PAUSE_NS * query, 0) for query in range(12)])  # noqa: RUF005
+    times, lines = hits[np.random.default_rng(0).random(len(hits)) >= missed].T
+    found = inferred(times, lines, one.libraries[0])
+    assert found.passes == 12
+    assert ranges_holding(found, TRUTH) == len(TRUTH.products)
+    assert among_candidates(found, TRUTH, Priors(), IMAGE)
+
+
+def test_random_hits_give_no_network():
+    rng = np.random.default_rng(0)
+    times, lines = np.sort(rng.integers(10**7, size=150)), rng.integers(len(Routine), size=150)
+    found = inferred(times, lines, trace_of(TRUTH.products).libraries[0])
+    assert not among_candidates(found, TRUTH, Priors(), IMAGE)
+
+
+def test_no_hits_give_no_queries():
+    assert not queries_in_sight(events_of(np.empty(0, np.int64), np.empty(0, np.int64)))

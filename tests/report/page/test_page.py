@@ -1,0 +1,146 @@
+"""The page in real Chromium."""
+
+import os
+import shutil
+
+import pytest
+
+from sidelight.findings import Result
+from sidelight.report.gate import Gate
+from sidelight.report.page.document import Pair, render
+from tests.report.results import MARKUP, SAVED, finding, result, with_markup
+
+OFFLINE = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+]
+OWN_TAGS = (
+    "html head meta title link style body header main footer section article div span p h1 h2 h3 "
+    "h4 table thead tbody tr th td a b i code dl dt dd figure figcaption img details summary"
+)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    program = os.environ.get("CHROMIUM") or shutil.which("chromium")
+    if not program:
+        pytest.skip("chromium is not on PATH, nor named by CHROMIUM")
+    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=OFFLINE, timeout=0)
+
+
+@pytest.fixture
+def show(browser, tmp_path):
+    # With the page's own policy off, anything that escaping let through would run.
+    context = browser.new_context(bypass_csp=True, offline=True)
+    context.set_default_timeout(300_000)
+    requests = []
+    context.on("request", lambda request: requests.append(request.url))
+
+    def open_page(html, width=1200):
+        (path := tmp_path / "report.html").write_text(html, encoding="utf-8")
+        page = context.new_page()
+        page.set_viewport_size({"width": width, "height": 800})
+        page.goto(path.as_uri())
+        assert {url for url in requests if not url.startswith("data:")} == {path.as_uri()}
+        return page
+
+    yield open_page
+    context.close()
+
+
+@pytest.fixture(scope="module")
+def marked():
+    first, *rest = map(with_markup, SAVED)
+    return render([Pair(first, first, MARKUP, MARKUP, MARKUP), *map(Pair, rest)])
+
+
+def test_markup_in_every_field_stays_text(show, marked):
+    page = show(marked)
+    elements = page.eval_on_selector_all(
+        "*", "all => all.map(e => [e.localName, e.getAttributeNames()])"
+    )
+    assert {tag for tag, _ in elements} <= set(OWN_TAGS.split())
+    assert not [name for _, names in elements for name in names if name.startswith("on")]
+    assert page.title().startswith("Sidelight report")
+    text = page.inner_text("main")
+    assert "<script>document.title='ran'</script>" in text
+    assert "{{7*7}}" in text
+    assert not set(text) & set("\x1b\u202e")
+    widths = page.eval_on_selector_all("img", "all => all.map(image => image.naturalWidth)")
+    assert len(widths) >= 10
+    assert all(widths)
+
+
+def test_a_phone_needs_no_sideways_scrolling(show, marked):
+    page = show(marked, width=340)
+    page.eval_on_selector_all("details", "all => all.forEach(each => each.open = true)")
+    assert page.evaluate("document.documentElement.scrollWidth") <= 340
+
+
+@pytest.mark.parametrize(
+    ("width", "media", "beside"),
+    [(1200, "screen", True), (680, "print", True), (375, "screen", False)],
+)
+def test_before_and_after_stand_side_by_side_except_on_a_phone(show, width, media, beside):
+    timings = Result.load(SAVED[0].with_name("timings.json"))
+    page = show(render([(timings, timings)]), width)
+    page.emulate_media(media=media)
+    before, after = (image.bounding_box() for image in page.locator("img").all())
+    assert (before["y"] == after["y"], before["x"] < after["x"]) == (beside, beside)
+    assert min(before["width"], after["width"]) > 280
+
+
+def test_the_page_leads_with_what_leaks_to_whom_and_what_to_do(show):
+    checks = ["topic", "counters", "token-length", "prompt-cache"]
+    before = result(*map(finding, checks[:3]), finding(checks[3], "clear"))
+    verdicts = ["clear", "skipped", "leak", "leak"]
+    after = result(
+        *(finding(c, v, observer="network") for c, v in zip(checks, verdicts, strict=True))
+    )
+    page = show(render([Pair(before, after, fix="Added `a proxy`.")]))
+    assert page.inner_text("h1") == "2 leaks to fix, 1 leak fixed, 1 leak not shown to be fixed"
+    rows = [row.split() for row in page.locator(".overview tbody tr").all_inner_texts()]
+    assert [row[:2] for row in rows] == [
+        ["new", "prompt-cache"],
+        ["remaining", "token-length"],
+        ["unconfirmed", "counters"],
+        ["fixed", "topic"],
+    ]
+    for words in ("says leak.", "Anyone on the network path", "Close prompt-cache."):
+        assert words in " ".join(rows[0])
+    page.click(".overview a >> nth=2")
+    assert "counters" in page.inner_text("article:target")
+
+
+def test_statuses_differ_without_colour(show):
+    verdicts = ["leak", "clear", "inconclusive", "skipped"]
+    page = show(render([Pair(result(*(finding(verdict, verdict) for verdict in verdicts)))]))
+    marks = page.eval_on_selector_all(
+        ".tally .badge", "all => all.map(e => getComputedStyle(e, '::before').content)"
+    )
+    assert len(set(marks)) == 4
+
+
+@pytest.mark.parametrize(
+    ("verdicts", "headline"),
+    [
+        (["clear", "skipped"], "No leak seen in 1 check"),
+        (["clear", "inconclusive"], "1 check inconclusive"),
+        (["skipped"], "No check ran"),
+        ([], "No check ran"),
+    ],
+)
+def test_the_headline_claims_no_more_than_was_seen(verdicts, headline):
+    assert f"<h1>{headline}</h1>" in render([Pair(result(*(finding(v, v) for v in verdicts)))])
+
+
+def test_a_finding_with_odd_samples_is_still_shown():
+    odd = finding(raw={"values": "none"}, details={"half": "\ud800"})
+    html = render([Pair(result(odd))], Gate(baseline=result(odd))).encode()
+    for words in (b"says leak.", b"no samples that can be drawn", b"in the baseline"):
+        assert words in html

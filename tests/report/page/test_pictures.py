@@ -1,0 +1,62 @@
+import copy
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from sidelight.checks import registry
+from sidelight.report.page.pictures import _PICTURES, pictures
+from sidelight.report.page.pictures.canvas import Plot
+from tests.report.results import MARKUP, finding, real_findings
+
+REAL = [found for found in real_findings() if found.verdict != "skipped"]
+ODD = [None, [], {}, "text", [[]], [0], [1e308, -1e308], [float("nan")], [-1] * 40, [{}], True]
+
+
+def words(plot):
+    return [text.text for text in ElementTree.fromstring(plot.svg).findall(".//{*}text")]
+
+
+def histogram(values, classes=("hit", "miss")):
+    raw = {"classes": classes, "labels": [i % 2 for i in range(len(values))], "values": values}
+    (plot,) = pictures(finding("a-later-check", raw=raw))
+    return plot
+
+
+@pytest.mark.parametrize("check", registry.NAMES)
+def test_every_picture_of_every_check_is_drawn_from_a_saved_result(check):
+    captions = {drawn.caption[:24] for f in REAL if f.check == check for drawn in pictures(f)}
+    assert len(captions) >= len(_PICTURES.get(check, ["a histogram"]))
+
+
+def test_a_histogram_names_its_classes_and_owns_up_to_outliers():
+    plot = histogram([0.010, 0.030] * 50 + [9.0])
+    assert {"\u200bhit, median 10 ms", "\u200bmiss, median 30 ms"} <= set(words(plot))
+    assert "1 of 101 lie beyond" in plot.caption
+
+
+def test_class_names_stay_text():
+    assert "\u200b_$\\frac$<b>, median 1 s" in words(histogram([1, 2], ["_$\\frac$<b>", MARKUP]))
+
+
+def test_the_same_finding_gives_the_same_bytes():
+    assert histogram([1, 2, 3, 4]) == histogram([1, 2, 3, 4])
+
+
+def test_a_picture_stays_small_however_many_samples_there_are():
+    rng = np.random.default_rng(0)
+    raw = {"sizes": rng.integers(1, 5000, 200_000).tolist(), "values": rng.random(200_000).tolist()}
+    (plot,) = pictures(finding("sampler-timing", raw=raw))
+    assert len(plot.svg) < 150_000
+
+
+@settings(max_examples=60)
+@given(st.data())
+def test_odd_samples_give_a_well_formed_picture_or_none(data):
+    found = copy.deepcopy(data.draw(st.sampled_from(REAL)))
+    places = [(part, key) for part in (found.raw, found.details) for key in part]
+    part, key = data.draw(st.sampled_from(places))
+    part[key] = data.draw(st.sampled_from(ODD))
+    assert all(words(drawn) for drawn in pictures(found) if isinstance(drawn, Plot))
