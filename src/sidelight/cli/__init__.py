@@ -12,6 +12,7 @@ from typer.core import TyperCommand
 
 from sidelight import __version__
 from sidelight.errors import SidelightError
+from sidelight.text import printable
 
 _GROUPS = {
     "audit": "Ask whether something that you own leaks.",
@@ -116,6 +117,5 @@ def main() -> None:
         message = str(error)
         if not isinstance(error, SidelightError | OSError):
             message = f"{type(error).__name__}: {error} (SIDELIGHT_DEBUG=1 shows where)"
-        printable = "".join(c if c.isprintable() else " " for c in message)
-        print(f"sidelight: {printable}", file=sys.stderr)
+        print(f"sidelight: {printable(message)}", file=sys.stderr)
         sys.exit(2)

@@ -6,6 +6,7 @@ from typing import Any
 
 from sidelight.gemm.blocking import UNBOUNDED
 from sidelight.gemm.summary import count_text
+from sidelight.text import printable
 
 _LISTED_PRODUCTS, _LISTED_DIFFERENCES = 12, 3
 
@@ -21,7 +22,7 @@ def describe(data: dict[str, Any]) -> str:
         *(f"Not covered: {what}." for what in data["not_covered"]),
     ]
     # A trace file names its own libraries and observer.
-    return "\n".join("".join(c if c.isprintable() else "?" for c in line) for line in lines)
+    return "\n".join(map(printable, lines))
 
 
 def _products(rows: list[dict[str, Any]]) -> Iterator[str]:

@@ -46,9 +46,10 @@ def audit_command(audit: Callable[..., "Result"]) -> Callable[..., None]:
     ) -> None:
         from sidelight.findings import Result
         from sidelight.report.gate import Gate
-        from sidelight.report.wording import named, printable
+        from sidelight.report.wording import named
         from sidelight.stats import Plan
         from sidelight.terminal import note
+        from sidelight.text import printable
 
         if not 0 < alpha < 1:
             raise SidelightError(f"--alpha must lie between 0 and 1, not {alpha}")

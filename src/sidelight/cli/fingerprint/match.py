@@ -92,7 +92,7 @@ def _describe(answer: "Answer", tokens: int) -> str:
 
 
 def _line(match: "Match") -> str:
-    from sidelight.report.wording import printable
+    from sidelight.text import printable
 
     name = printable(match.document)
     parts = [name if match.record is None else f"{name} record {match.record}"]

@@ -8,7 +8,8 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from sidelight.findings import Finding, Result
 from sidelight.report.gate import Gate, unanswered
-from sidelight.report.wording import WHO, figures, named, printable
+from sidelight.report.wording import WHO, figures, named
+from sidelight.text import printable
 
 _COUNTED = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}
 

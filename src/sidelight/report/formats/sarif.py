@@ -13,7 +13,8 @@ from urllib.parse import quote
 from sidelight import __version__
 from sidelight.findings import Finding, Result, Target
 from sidelight.report.gate import Gate, rank
-from sidelight.report.wording import WHO, figures, named, printable, question, shortened
+from sidelight.report.wording import WHO, figures, named, question
+from sidelight.text import printable, shortened
 
 _SCHEMA = (
     "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"

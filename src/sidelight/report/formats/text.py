@@ -7,7 +7,8 @@ from rich.text import Text
 from sidelight.findings import Finding, Result
 from sidelight.report.comparison import Change, Difference, Status
 from sidelight.report.gate import Gate
-from sidelight.report.wording import WHO, figures, named, printable
+from sidelight.report.wording import WHO, figures, named
+from sidelight.text import printable
 
 _STYLES = {
     **dict.fromkeys(("leak", "new", "remaining"), "bold red"),

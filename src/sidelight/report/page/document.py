@@ -18,8 +18,8 @@ from sidelight.report import wording
 from sidelight.report.comparison import compare_results, made_at
 from sidelight.report.gate import Gate, rank
 from sidelight.report.page.pictures import pictures
-from sidelight.report.wording import counted, printable, shortened
 from sidelight.terminal import progress
+from sidelight.text import counted, printable, shortened
 
 MOST_FINDINGS = 500
 

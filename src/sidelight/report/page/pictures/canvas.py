@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullFormatter
 from numpy.typing import NDArray
 
-from sidelight.report.wording import printable, shortened
+from sidelight.text import printable, shortened
 
 Numbers = NDArray[np.float64]
 
