@@ -20,6 +20,7 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python .ci/import_benchmarks.py
 
 .venv/.installed: pyproject.toml CMakeLists.txt $(wildcard native/*.h native/*/*)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

@@ -1,6 +1,6 @@
 """Fuzz the reader of architecture traces, and the inference on what it accepts.
 
-python benchmarks/fuzz/architecture_trace.py -max_total_time=600
+python -m benchmarks.fuzz.architecture_trace -max_total_time=600
 """
 
 import json
@@ -10,8 +10,8 @@ from tempfile import TemporaryDirectory
 
 import atheris
 import numpy as np
-from guidance import instrument
 
+from benchmarks.fuzz.guidance import instrument
 from sidelight.errors import SidelightError
 from sidelight.gemm.search.inference import Public, infer
 from sidelight.gemm.search.priors import Priors

@@ -1,6 +1,6 @@
 """Fuzz the capture reader: pcap, pcapng, JSON lines, and each of them compressed.
 
-python benchmarks/fuzz/capture.py -max_total_time=600
+python -m benchmarks.fuzz.capture -max_total_time=600
 """
 
 import gzip
@@ -9,12 +9,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import atheris
-from guidance import instrument
 
+from benchmarks.fuzz.guidance import instrument
 from sidelight.errors import SidelightError
 from sidelight.stream.capture.reader import read_captures
-
-sys.path.insert(0, str(Path(__file__).parents[2]))
 from testbed.captures import COOKED_2, VLAN, conversation, pcap, pcapng
 
 CORPUS = Path(__file__).parents[1] / "out" / "fuzz" / "capture"

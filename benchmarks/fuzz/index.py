@@ -1,6 +1,6 @@
 """Fuzz the readers of an index: its manifest, calibration and shards.
 
-    python benchmarks/fuzz/index.py -max_total_time=600
+    python -m benchmarks.fuzz.index -max_total_time=600
 
 Each input is a list of edits to a valid index. Opening and searching it must give an answer or
 a SidelightError.
@@ -16,8 +16,8 @@ from pathlib import Path
 
 import atheris
 import numpy as np
-from guidance import instrument
 
+from benchmarks.fuzz.guidance import instrument
 from sidelight.errors import SidelightError
 from sidelight.nucleus.index.manifest import MANIFEST, Index
 from sidelight.nucleus.index.runners import in_turn

@@ -1,6 +1,6 @@
 """Fuzz the reader of traces of nucleus sizes, and the matching of whatever it accepts.
 
-python benchmarks/fuzz/size_trace.py -max_total_time=600
+python -m benchmarks.fuzz.size_trace -max_total_time=600
 """
 
 import json
@@ -13,8 +13,8 @@ from pathlib import Path
 
 import atheris
 import numpy as np
-from guidance import instrument
 
+from benchmarks.fuzz.guidance import instrument
 from sidelight.errors import SidelightError
 from sidelight.nucleus.index.manifest import Index
 from sidelight.nucleus.index.runners import in_turn

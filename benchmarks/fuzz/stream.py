@@ -1,6 +1,6 @@
 """Fuzz the event-stream parser, and the proxy's reading and shaping of what it finds.
 
-python benchmarks/fuzz/stream.py -max_total_time=600
+python -m benchmarks.fuzz.stream -max_total_time=600
 """
 
 import json
@@ -13,8 +13,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import atheris
-from guidance import instrument
 
+from benchmarks.fuzz.guidance import instrument
 from sidelight.protocols import sse
 from sidelight.proxy.shaping.profiles import PROFILES
 from sidelight.proxy.shaping.replay import replay

@@ -22,10 +22,10 @@ from benchmarks.stream.llama_server import (
     llama_server,
     running,
 )
-from benchmarks.stream.tls_capture import certificate
 from sidelight.findings import Result
 from sidelight.lab import LabSettings, serve
 from sidelight.lab.gguf_conversion import gguf_file
+from testbed.certificates import certificate
 
 FOLDER = OUT / "engines"
 KEYS = ["--api-key-env", "FIRST_KEY", "--other-key-env", "OTHER_KEY"]

@@ -12,30 +12,19 @@ import functools
 import json
 import operator
 import re
-import subprocess
 import time
 
 import numpy as np
 
 from benchmarks.stream.llama_server import OUT, SMALL, drafting, four_bit, llama_server, running
-from sidelight.stream.analysis.bursts import accepted_runs, token_writes
-from sidelight.stream.analysis.length_fit import fit_lengths
 from sidelight.stream.analysis.lengths import escaped_length
-from sidelight.stream.capture.reader import read_captures
 from sidelight.stream.client import prompts
 from sidelight.stream.client.endpoint import Endpoint
+from testbed.capture_scoring import score
+from testbed.certificates import certificate
 
 FOLDER = OUT / "tls"
 CAPTURE, TRUTH, LOG = FOLDER / "llama.pcap", FOLDER / "truth.json", FOLDER / "engine.log"
-
-
-def certificate(folder):
-    key, cert = folder / "key.pem", folder / "cert.pem"
-    request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2"
-    names = ["-subj", "/CN=127.0.0.1", "-addext", "subjectAltName=IP:127.0.0.1"]
-    command = [*request.split(), *names, "-keyout", key, "-out", cert]
-    subprocess.run(command, check=True, capture_output=True)
-    return key, cert
 
 
 def record(answers):
@@ -75,25 +64,6 @@ def logged_runs(lengths):
         ends = np.unique(np.minimum([*np.cumsum(runs), tokens], tokens))
         answers.append(np.diff(ends, prepend=0).tolist())
     return answers
-
-
-def spans(runs):
-    ends = np.cumsum(runs).tolist()
-    return set(zip([0, *ends], ends, strict=False))
-
-
-def score(capture, truth):
-    """A length counts if it stands in its place, and a run if it also starts and ends in place."""
-    traces = read_captures([capture]).traces
-    lengths = runs = 0
-    for fit, true in zip(fit_lengths(traces), truth["lengths"], strict=True):
-        lengths += sum(a == b for a, b in zip(fit.lengths.tolist(), true, strict=False))
-    for writes, true in zip(token_writes(traces), truth["runs"], strict=True):
-        runs += len(spans(accepted_runs(writes.gaps)) & spans(true))
-    return {
-        "lengths": (lengths, sum(map(len, truth["lengths"]))),
-        "runs": (runs, sum(map(len, truth["runs"]))),
-    }
 
 
 if __name__ == "__main__":

@@ -1,9 +1,9 @@
 import shutil
-import subprocess
 
 import pytest
 
 from sidelight.proxy.launch import running
+from testbed import certificates
 from tests.proxy.mock_upstream import QUICK, MockUpstream
 
 
@@ -24,8 +24,5 @@ def proxy(upstream):
 def certificate(tmp_path_factory):
     if not shutil.which("openssl"):
         pytest.skip("openssl is not on PATH")
-    folder = tmp_path_factory.mktemp("tls")
-    request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 2 "
-    request += "-subj /CN=test -addext subjectAltName=IP:127.0.0.1 -keyout key.pem -out cert.pem"
-    subprocess.run(["openssl", *request.split()], cwd=folder, check=True, capture_output=True)
-    return str(folder / "cert.pem"), str(folder / "key.pem")
+    key, cert = certificates.certificate(tmp_path_factory.mktemp("tls"))
+    return str(cert), str(key)

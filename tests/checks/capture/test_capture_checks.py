@@ -7,13 +7,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from benchmarks.stream.tls_capture import score
 from sidelight.checks.endpoint.speculation_bursts import speculation_bursts_in_capture
 from sidelight.checks.endpoint.token_length import token_length_in_capture
 from sidelight.checks.endpoint.topic import topic_in_capture
 from sidelight.stats import Plan
 from sidelight.stream.capture.reader import read_captures
 from sidelight.stream.records import Trace
+from testbed.capture_scoring import score
 from testbed.captures import conversation, pcap
 from testbed.mock_engine import MockEngine, virtual
 

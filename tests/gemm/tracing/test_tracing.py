@@ -14,8 +14,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from benchmarks.gemm.shapes import ends_alike, holding, random_shapes, traced
 from sidelight.gemm.trace import Trace
+from testbed.gemm_shapes import ends_alike, holding, random_shapes, traced
 
 pytestmark = pytest.mark.usefixtures("tracer")
 

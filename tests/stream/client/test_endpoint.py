@@ -11,7 +11,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from benchmarks.stream.tls_capture import certificate
 from sidelight.checks.endpoint.audit import audit_endpoint
 from sidelight.errors import SidelightError
 from sidelight.stats import Plan
@@ -21,6 +20,7 @@ from sidelight.stream.client.endpoint import Endpoint
 from sidelight.stream.client.handshake import greet
 from sidelight.stream.client.replies import parse_stream
 from sidelight.stream.records import Chunk
+from testbed.certificates import certificate
 from testbed.mock_engine import (
     KEYS,
     Answer,
