@@ -7,12 +7,11 @@ Nothing runs between the products, so a whole model pays less than this.
 
 import subprocess
 import sys
-import tempfile
 from os import environ
 from statistics import median
 
-from sidelight.gemm.tracing.child import thread_settings
-from sidelight.gemm.tracing.event_log import run_traced
+from sidelight.gemm.tracing.event_log import started
+from sidelight.probes.process import thread_settings
 
 PROGRAM = """
 import time, numpy as np
@@ -38,10 +37,9 @@ def main():
     command, plain, traced = [sys.executable, "-c", PROGRAM], [], []
     for _ in range(9):
         plain.append(float(subprocess.check_output(command, env=environ | thread_settings(1))))
-        with tempfile.TemporaryFile() as output:
-            log = run_traced(command, thread_settings(1), output)
-            output.seek(0)
-            traced.append(float(output.read()))
+        with started(command, thread_settings(1), capture=True) as child:
+            log = child.finish()
+            traced.append(float(child.process.output()))
     ratios = sorted(b / a for a, b in zip(plain, traced, strict=True))
     print(
         f"{median(plain) * 1e3:.1f} ms a pass untraced, {median(traced) * 1e3:.1f} ms traced "

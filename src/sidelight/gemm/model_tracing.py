@@ -13,9 +13,10 @@ from sidelight.gemm.decode.calls import in_window
 from sidelight.gemm.search.inference import Public
 from sidelight.gemm.search.scoring import Truth
 from sidelight.gemm.trace import Trace
-from sidelight.gemm.tracing.child import run_child, thread_settings
+from sidelight.gemm.tracing.child import run_child
 from sidelight.gemm.tracing.event_log import EventLog
 from sidelight.gemm.tracing.tracer import trace_of
+from sidelight.probes.process import thread_settings
 
 _MATRIX_LIMIT = 2**31
 

@@ -15,8 +15,9 @@ from sidelight.gemm.network import Architecture, Network, to_json
 from sidelight.gemm.search.layer_ranges import Clue
 from sidelight.gemm.search.passes import gather_clues, split_passes
 from sidelight.gemm.trace import Library
-from sidelight.gemm.tracing.child import run_child, thread_settings
+from sidelight.gemm.tracing.child import run_child
 from sidelight.gemm.tracing.tracer import trace_of
+from sidelight.probes.process import thread_settings
 
 Engine = Literal["torch", "numpy"]
 

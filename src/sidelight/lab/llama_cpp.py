@@ -1,5 +1,6 @@
-"""The llama-server command line for a lab's settings."""
+"""The llama-server command line and environment for a lab's settings."""
 
+import os
 import shutil
 
 from sidelight.errors import SidelightError
@@ -9,6 +10,17 @@ from sidelight.lab.settings import CONTEXT_TOKENS, SERVED_NAME, LabSettings
 # llama.cpp's own n-gram defaults (12 to 24 tokens) suit long rewrites of code, and draft next to
 # nothing in a short answer.
 _MATCH_TOKENS = 3
+
+
+def invocation(settings: LabSettings, host: str, port: int) -> tuple[list[str], dict[str, str]]:
+    # llama-server takes any option from these variables, which would overrule the settings.
+    environment = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith(("LLAMA_ARG_", "LLAMA_API_KEY"))
+    }
+    keys = {"LLAMA_API_KEY": ",".join(settings.api_keys)} if settings.api_keys else {}
+    return command_line(settings, host, port), environment | keys
 
 
 def command_line(settings: LabSettings, host: str, port: int) -> list[str]:

@@ -1,1 +1,1 @@
-"""Observers of a child process that Sidelight starts: Valgrind, and Flush+Reload. Private."""
+"""Running a child process, and observing it with Valgrind or Flush+Reload. Private."""

@@ -13,11 +13,11 @@ from sidelight.gemm.decode.cache_hits import ROUND_NS, queries_in_sight
 from sidelight.gemm.decode.calls import PACK_A, PACK_B
 from sidelight.gemm.trace import EVENT, MEASURED, Events, Routine, Trace
 from sidelight.gemm.tracing.calibration import calibrate
-from sidelight.gemm.tracing.child import thread_settings
 from sidelight.gemm.tracing.event_log import Build, Running, started
 from sidelight.gemm.tracing.tracer import check_exit, uncovered
 from sidelight.probes import flush_reload
 from sidelight.probes.private_copy import private_copy
+from sidelight.probes.process import thread_settings
 
 _WATCHED = (Routine.FREE, Routine.PERMIT, Routine.ALLOC, *PACK_A, *PACK_B, Routine.KERNEL)
 _PAGES = 16  # native/gemm/share.c

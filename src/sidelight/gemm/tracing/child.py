@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from sidelight.errors import SidelightError
-from sidelight.gemm.tracing.event_log import EventLog, describe_exit, run_traced
+from sidelight.gemm.tracing.event_log import EventLog, started
+from sidelight.probes.process import thread_settings
 
 # Makes this copy of Sidelight importable without putting its site-packages, and so its torch and
 # NumPy, on the path of another Python.
@@ -30,10 +31,6 @@ except Exception as error:
 _STEADY_HEAP = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 
 
-def thread_settings(threads: int) -> dict[str, str]:
-    return {f"{library}_NUM_THREADS": str(threads) for library in ("OPENBLAS", "OMP", "MKL")}
-
-
 def run_child(
     module: str,
     job: Mapping[str, Any],
@@ -47,15 +44,12 @@ def run_child(
         folder = Path(name)
         (folder / "job").write_text(json.dumps(job))
         command = [python or sys.executable, "-c", _BOOTSTRAP, str(root)]
-        with (folder / "output").open("wb") as output:
-            log = run_traced(
-                [*command, f"sidelight.gemm.workloads.{module}", name],
-                {**thread_settings(1), **_STEADY_HEAP, **(environment or {})},
-                output,
-            )
-        if log.status or not (folder / "answer").exists():
-            last = (folder / "output").read_text(errors="replace").strip().splitlines()[-1:]
-            raise SidelightError(": ".join([f"the traced run {describe_exit(log.status)}", *last]))
+        command += [f"sidelight.gemm.workloads.{module}", name]
+        variables = {**thread_settings(1), **_STEADY_HEAP, **(environment or {})}
+        with started(command, variables, capture=True) as child:
+            log = child.finish()
+            if log.status or not (folder / "answer").exists():
+                raise child.process.failure()
         answer: dict[str, Any] = json.loads((folder / "answer").read_text())
     if "error" in answer:
         raise SidelightError(answer["error"])

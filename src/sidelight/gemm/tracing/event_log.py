@@ -3,20 +3,19 @@
 import contextlib
 import os
 import re
-import signal
-import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
-from typing import IO, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from sidelight.errors import SidelightError
 from sidelight.gemm.trace import EVENT, EVENT_LIMIT, Events, Routine
+from sidelight.probes.process import Process, launched
 
 # The layout of native/gemm/record.c.
 _HEADER_BYTES, _OBSERVING_AT = 64, 24
@@ -65,7 +64,7 @@ def tracer_path() -> Path | None:
 class Running:
     """A child that has the tracer preloaded."""
 
-    process: "subprocess.Popen[bytes]"
+    process: Process
     folder: Path
 
     def notes(self) -> list[tuple[str, str, str]]:
@@ -83,20 +82,14 @@ class Running:
         return _read(self, self.process.wait())
 
 
-def run_traced(
-    command: Sequence[str],
-    environment: Mapping[str, str] | None = None,
-    output: IO[bytes] | None = None,
-) -> EventLog:
-    with started(command, environment, output) as child:
+def run_traced(command: Sequence[str], environment: Mapping[str, str] | None = None) -> EventLog:
+    with started(command, environment) as child:
         return child.finish()
 
 
 @contextlib.contextmanager
 def started(
-    command: Sequence[str],
-    environment: Mapping[str, str] | None = None,
-    output: IO[bytes] | None = None,
+    command: Sequence[str], environment: Mapping[str, str] | None = None, *, capture: bool = False
 ) -> Iterator[Running]:
     tracer = tracer_path()
     if tracer is None:
@@ -114,20 +107,8 @@ def started(
         (folder / "tracer.so").symlink_to(tracer)
         variables = {**os.environ, **(environment or {}), "SIDELIGHT_TRACE": name}
         variables["LD_PRELOAD"] = f"{variables.get('LD_PRELOAD', '')} {name}/tracer.so".strip()
-        try:
-            # Its own session, so that an interruption can stop everything that it started.
-            child = subprocess.Popen(
-                command, env=variables, stdout=output, stderr=output, start_new_session=True
-            )
-        except OSError as error:
-            raise SidelightError(f'cannot start "{command[0]}": {error.strerror}') from error
-        try:
-            yield Running(child, folder)
-        except BaseException:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(child.pid, signal.SIGKILL)
-            child.wait()
-            raise
+        with launched("the traced run", command, variables, capture=capture) as process:
+            yield Running(process, folder)
 
 
 def _read(child: Running, status: int) -> EventLog:
@@ -171,9 +152,3 @@ def _read(child: Running, status: int) -> EventLog:
     events["thread"] = np.unique(raw["thread"], return_inverse=True)[1]
     events["start"], events["end"] = raw["start"], raw["end"]
     return EventLog(status, events, list(builds), notes)
-
-
-def describe_exit(status: int) -> str:
-    if status >= 0:
-        return f"exited with status {status}"
-    return f"was killed by signal {-status} ({signal.strsignal(-status)})"

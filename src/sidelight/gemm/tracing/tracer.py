@@ -8,7 +8,8 @@ import numpy as np
 from sidelight.errors import SidelightError
 from sidelight.gemm.trace import Routine, Trace
 from sidelight.gemm.tracing.calibration import calibrate
-from sidelight.gemm.tracing.event_log import EventLog, describe_exit, run_traced
+from sidelight.gemm.tracing.event_log import EventLog, run_traced
+from sidelight.probes.process import describe_exit
 
 _ONEDNN_ADVICE = "to send convolutions through BLAS, set torch.backends.mkldnn.enabled = False"
 
