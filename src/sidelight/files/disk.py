@@ -1,6 +1,5 @@
 """Bounded reads and atomic writes."""
 
-import math
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +10,7 @@ from charset_normalizer import from_bytes
 from sidelight.errors import SidelightError
 
 MIB = 1 << 20
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 
 
 def read_bytes(path: Path, *, limit_bytes: int = 64 * MIB) -> bytes:
@@ -27,18 +27,18 @@ def read_bytes(path: Path, *, limit_bytes: int = 64 * MIB) -> bytes:
 
 
 def read_text(path: Path, *, limit_bytes: int = 64 * MIB) -> str:
+    return decoded(read_bytes(path, limit_bytes=limit_bytes), path)
+
+
+def decoded(content: bytes, path: Path) -> str:
     """The text of a file, without its byte-order mark and with `\\n` line ends."""
-    matches = from_bytes(
-        read_bytes(path, limit_bytes=limit_bytes),
-        cp_isolation=["utf_8", "utf_16", "cp1252"],
-        preemptive_behaviour=False,
-        threshold=math.inf,
-    )
-    # Valid UTF-8 is UTF-8, however unlikely its text looks.
-    match = max(matches, key=lambda m: "utf_8" in m.could_be_from_charset, default=None)
-    if match is None:
+    # With an empty sample to judge by, the first encoding that fits wins, however odd its text.
+    text = from_bytes(
+        content, steps=1, chunk_size=0, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+    ).best()
+    if text is None:
         raise SidelightError(f"{path}: not a text file; save it as UTF-8")
-    return str(match).replace("\r\n", "\n").replace("\r", "\n")
+    return str(text).replace("\r\n", "\n").replace("\r", "\n")
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import BinaryIO, cast
 
 from sidelight.errors import SidelightError
-from sidelight.files.disk import MIB, read_text
+from sidelight.files.disk import MIB, decoded
 from sidelight.stream.capture.connections import Connections
 from sidelight.stream.capture.packets import CutOff, frames, is_packet_capture
 from sidelight.stream.capture.segments import LINKS, segment_of
@@ -64,18 +64,26 @@ def _traces(path: Path, warnings: list[str]) -> Iterator[Trace]:
         file = gzip.GzipFile(fileobj=raw) if zipped else raw
         if is_packet_capture(file.peek(4)):
             yield from _packet_traces(cast(BinaryIO, file), path, warnings)
-        elif path.is_file() and not zipped and path.stat().st_size < _STREAMED_FROM_BYTES:
-            yield from traces_in(read_text(path).split("\n"))
         else:
-            yield from traces_in(_lines(cast(BinaryIO, file)))
+            yield from traces_in(_lines(cast(BinaryIO, file), path))
 
 
-def _lines(file: BinaryIO) -> Iterator[str]:
-    text = io.TextIOWrapper(file, encoding="utf-8-sig", errors="replace")
-    while line := text.readline(MAX_LINE_BYTES):
-        if len(line) == MAX_LINE_BYTES:
-            raise SidelightError(f"a line is longer than the limit of {MAX_LINE_BYTES // MIB} MiB")
-        yield line
+def _lines(file: BinaryIO, path: Path) -> Iterator[str]:
+    """A pipe or a large file is never held whole, so it must be in JSON's own encoding."""
+    if path.is_file():
+        if len(content := file.read(_STREAMED_FROM_BYTES)) < _STREAMED_FROM_BYTES:
+            yield from decoded(content, path).split("\n")
+            return
+        file.seek(0)
+    text = io.TextIOWrapper(file, encoding="utf-8-sig")
+    try:
+        while line := text.readline(MAX_LINE_BYTES):
+            if len(line) == MAX_LINE_BYTES:
+                limit = f"{MAX_LINE_BYTES // MIB} MiB"
+                raise SidelightError(f"a line is longer than the limit of {limit}")
+            yield line
+    except UnicodeDecodeError:
+        raise SidelightError("not pcap, pcapng or UTF-8 text; save JSON lines as UTF-8") from None
 
 
 def _packet_traces(file: BinaryIO, path: Path, warnings: list[str]) -> Iterator[Trace]:
