@@ -7,9 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sidelight.checks import registry
+from sidelight.report.page.document import Pair, render
 from sidelight.report.page.pictures import _PICTURES, pictures
 from sidelight.report.page.pictures.canvas import Plot
-from tests.report.results import MARKUP, finding, real_findings
+from tests.report.results import MARKUP, finding, real_findings, result
 
 REAL = [found for found in real_findings() if found.verdict != "skipped"]
 ODD = [None, [], {}, "text", [[]], [0], [1e308, -1e308], [float("nan")], [-1] * 40, [{}], True]
@@ -28,6 +29,7 @@ def histogram(values, classes=("hit", "miss")):
 @pytest.mark.parametrize("check", registry.NAMES)
 def test_every_picture_of_every_check_is_drawn_from_a_saved_result(check):
     captions = {drawn.caption[:24] for f in REAL if f.check == check for drawn in pictures(f)}
+    assert not any(caption.startswith("This picture could not") for caption in captions)
     assert len(captions) >= len(_PICTURES.get(check, ["a histogram"]))
 
 
@@ -60,3 +62,16 @@ def test_odd_samples_give_a_well_formed_picture_or_none(data):
     part, key = data.draw(st.sampled_from(places))
     part[key] = data.draw(st.sampled_from(ODD))
     assert all(words(drawn) for drawn in pictures(found) if isinstance(drawn, Plot))
+
+
+def test_the_page_says_when_a_picture_could_not_be_drawn():
+    broken = finding("sampler-timing", raw={"sizes": [1, 2, 3], "values": [0.1, 0.2]})
+    page = render([Pair(result(broken))])
+    assert "could not be drawn" in page
+    assert "the two lists differ in length" in page
+
+
+@pytest.mark.parametrize("raw", [{}, {"sizes": [], "values": []}])
+@pytest.mark.parametrize("check", registry.NAMES)
+def test_a_finding_that_kept_no_samples_is_not_shown_as_a_fault(check, raw):
+    assert pictures(finding(check, raw=raw)) == []

@@ -1,10 +1,11 @@
 """The pictures of a finding, drawn from its `raw` and `details` alone."""
 
 from collections.abc import Callable
+from typing import Any, NoReturn
 
 from sidelight.findings import Finding
 from sidelight.report.page.pictures import gemm, nucleus, stream
-from sidelight.report.page.pictures.canvas import Listing, Plot, drawing
+from sidelight.report.page.pictures.canvas import Listing, NothingToDrawError, Plot, drawing
 from sidelight.report.page.pictures.classes import two_classes
 
 _Draw = Callable[[Finding], Plot | Listing]
@@ -22,11 +23,21 @@ _PICTURES: dict[str, tuple[_Draw, ...]] = {
     "counters": (stream.stated_figures,),
     "gemm-shape": (gemm.ranges, gemm.layers),
 }
-# Samples may be absent, or come from another release or another tool: the finding still stands.
+# Samples may come from another release or another tool: the finding still stands.
 _ODD_SAMPLES = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 
 
+class _Stored(dict[str, Any]):
+    """A result need not keep its samples, so a missing field is no fault."""
+
+    def __missing__(self, name: str) -> NoReturn:
+        raise NothingToDrawError
+
+
 def pictures(finding: Finding) -> list[Plot | Listing]:
+    """A picture that fails leaves a listing that says so. One without samples is left out."""
+    raw = _Stored({name: kept for name, kept in finding.raw.items() if kept not in ([], {}, None)})
+    finding = finding.model_copy(update={"raw": raw, "details": _Stored(finding.details)})
     drawn = [_attempt(draw, finding) for draw in _PICTURES.get(finding.check, ())]
     if not any(drawn):
         drawn = [_attempt(two_classes, finding)]
@@ -37,5 +48,10 @@ def _attempt(draw: _Draw, finding: Finding) -> Plot | Listing | None:
     try:
         with drawing():
             return draw(finding)
-    except _ODD_SAMPLES:
+    except NothingToDrawError:
         return None
+    except _ODD_SAMPLES as error:
+        return Listing(
+            "This picture could not be drawn from the saved samples. The verdict stands.",
+            [(draw.__name__.replace("_", " "), f"{type(error).__name__}: {error}")],
+        )

@@ -45,6 +45,10 @@ _STYLE = {
 }
 
 
+class NothingToDrawError(Exception):
+    """The finding holds no samples for this picture."""
+
+
 @dataclass(frozen=True)
 class Plot:
     caption: str

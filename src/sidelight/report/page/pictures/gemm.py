@@ -12,6 +12,7 @@ from sidelight.report.page.pictures.canvas import (
     DARK,
     LIGHT,
     Listing,
+    NothingToDrawError,
     Plot,
     numbers,
     panels,
@@ -67,8 +68,8 @@ def _without_repeats(products: Sequence[Any]) -> list[int]:
 
 def layers(finding: Finding) -> Listing:
     lines = finding.details["layers"]
-    if not lines or not isinstance(lines, list):
-        raise ValueError("no layers were recovered")
+    if not lines:
+        raise NothingToDrawError
     return Listing(
         "The layers of the best candidate.",
         [(str(number), str(line)) for number, line in enumerate(lines, 1)],

@@ -8,6 +8,7 @@ from sidelight.report.page.pictures.canvas import (
     ACCENT,
     DARK,
     LIGHT,
+    NothingToDrawError,
     Numbers,
     Plot,
     beyond,
@@ -94,6 +95,8 @@ def planted_passage(finding: Finding) -> Plot:
 
 def share_identified(finding: Finding) -> Plot:
     shares = finding.details["shares"][:12]
+    if not shares:
+        raise NothingToDrawError
     lengths, found = paired([s["length"] for s in shares], [s["by_shape"] for s in shares])
     figure, (axes,) = panels(1, 1.9)
     bars = axes.bar(range(len(found)), found, 0.6, color=LIGHT, ec=DARK)

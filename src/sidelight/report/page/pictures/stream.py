@@ -13,6 +13,7 @@ from sidelight.report.page.pictures.canvas import (
     GREY,
     LIGHT,
     Listing,
+    NothingToDrawError,
     Numbers,
     Plot,
     beyond,
@@ -99,7 +100,7 @@ def _arrivals(stored_sizes: Any, stored_gaps: Any) -> tuple[Numbers, Numbers]:
 
 def run_lengths(finding: Finding) -> Plot:
     if "labels" in finding.raw:
-        raise ValueError("a live audit's timelines say more")
+        raise NothingToDrawError  # a live audit's timelines say more
     runs = numbers([run for answer in finding.raw["runs"] for run in answer])
     lengths, counts = np.unique(np.clip(runs.round(), 0, 16), return_counts=True)
     figure, (axes,) = panels(1, 2.2)
@@ -124,6 +125,8 @@ def topic_scores(finding: Finding) -> Plot:
 
 
 def guesses(finding: Finding) -> Plot:
+    if not finding.details["recoveries"]:
+        raise NothingToDrawError
     recovery = finding.details["recoveries"][0]
     probes, canary = finding.raw["probes"][recovery["route"]][:2000], recovery["canary"][:8]
     places, seconds = paired([probe[0] for probe in probes], [probe[2] for probe in probes])
