@@ -5,8 +5,9 @@ from math import prod
 import numpy as np
 
 from sidelight.gemm.decode.products import read_products
-from sidelight.gemm.tracing.child import run_child, thread_settings
+from sidelight.gemm.tracing.child import run_child
 from sidelight.gemm.tracing.tracer import trace_of
+from sidelight.probes.process import thread_settings
 
 
 def random_shapes(count, seed=0):

@@ -16,7 +16,7 @@ from sidelight.errors import SidelightError
 from sidelight.gemm.search.inference import Public, infer
 from sidelight.gemm.search.priors import Priors
 from sidelight.gemm.simulated_observers import observe
-from sidelight.gemm.summary import account, product_rows
+from sidelight.gemm.summary import product_rows, summarise
 from sidelight.gemm.summary_text import describe
 from sidelight.gemm.trace import MEASURED, Trace
 
@@ -70,7 +70,7 @@ def one_input(content):
     except SidelightError:
         return
     rows = product_rows(found.reading.products)
-    result = {"products": rows, "observer": trace.observer, **account(found, PRIORS)}
+    result = {"products": rows, "observer": trace.observer, **summarise(found, PRIORS)}
     json.dumps(result, allow_nan=False)
     describe(result)
 

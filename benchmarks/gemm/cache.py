@@ -61,8 +61,8 @@ def report(trace, truth, public):
     ]
     print(f"{trace.libraries[0]}: {len(truth.products)} true products")
     print("products with exact loop counts, pass by pass:", exact)
-    pairs = pairs_of([clue.product for clue in found.clues], truth, blocking)
-    print(f"after voting: {len(found.clues)} products, {held(pairs)} ranges hold the truth")
+    pairs = pairs_of([bound.product for bound in found.bounds], truth, blocking)
+    print(f"after voting: {len(found.bounds)} products, {held(pairs)} ranges hold the truth")
     print(f"{len(passes)} passes were in sight")
     pairs = [(p, shape) for p, shape in pairs if p.path == "blocked"]
     for at, axis in enumerate("mnk"):

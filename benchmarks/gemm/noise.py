@@ -25,7 +25,7 @@ def report(subject):
             among = among_candidates(found, subject.truth, Priors(), subject.public)
             print(
                 f"{observer}, noise {noise}: {count_text(found.after)} left, truth among them: "
-                f"{among}; {ranges_holding(found, subject.truth)} of {len(found.clues)} hold",
+                f"{among}; {ranges_holding(found, subject.truth)} of {len(found.bounds)} hold",
                 flush=True,
             )
 

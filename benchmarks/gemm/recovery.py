@@ -30,10 +30,10 @@ NAMED = [
 BATCH = 10
 
 
-def same_where_counted(found, truth, clues):
+def same_where_counted(found, truth, bounds):
     """Equal but for the sizes of products that skipped the loops."""
-    pairs = zip(found.products(), truth.products, clues, strict=False)
-    if any(a != b and clue.product.path == "blocked" for a, b, clue in pairs):
+    pairs = zip(found.products(), truth.products, bounds, strict=False)
+    if any(a != b and bound.product.path == "blocked" for a, b, bound in pairs):
         return False
     if isinstance(found, Transformer):
         return truth.matches(found)
@@ -56,10 +56,10 @@ def rows_of(names, python, top):
                 "by_loop_counts": found.by_loop_counts,
                 "after": found.after,
                 "among": among_candidates(found, subject.truth, Priors(), subject.public),
-                "skipped_loops": sum(clue.product.path != "blocked" for clue in found.clues),
+                "skipped_loops": sum(bound.product.path != "blocked" for bound in found.bounds),
             }
         )
-        cases.append(Case([candidate.architecture for candidate in found.best], found.clues))
+        cases.append(Case([candidate.architecture for candidate in found.best], found.bounds))
     rankings = iter(verify([case for case in cases if case.candidates], "torch", python))
     for row, case, subject in zip(rows, cases, subjects, strict=True):
         ranking = next(rankings) if case.candidates else []

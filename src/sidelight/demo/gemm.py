@@ -20,10 +20,10 @@ def run(plan: Plan) -> Loop:
 
 
 def _audit(plan: Plan, harden: bool) -> Result:
-    subject = trace_model(DEFAULT_MODEL, Setup((_TOKENS,), _PASSES, harden=harden))
+    traced = trace_model(DEFAULT_MODEL, Setup((_TOKENS,), _PASSES, harden=harden))
     return Result.of(
         Target(kind="model", name=DEFAULT_MODEL),
-        [gemm_shape(subject, Priors())],
+        [gemm_shape(traced, Priors())],
         seed=plan.seed,
-        settings={"input": subject.public.input, "passes": _PASSES, "harden": harden},
+        settings={"input": traced.public.input, "passes": _PASSES, "harden": harden},
     )

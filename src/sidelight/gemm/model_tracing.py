@@ -39,7 +39,7 @@ class Setup:
 
 
 @dataclass(frozen=True)
-class Subject:
+class TracedModel:
     trace: Trace
     public: Public
     truth: Truth
@@ -66,7 +66,7 @@ def parse_input(text: str | None) -> tuple[int, ...] | None:
     return sizes
 
 
-def trace_model(name: str, setup: Setup) -> Subject:
+def trace_model(name: str, setup: Setup) -> TracedModel:
     if name.lower().endswith(".onnx"):
         if setup.harden:
             raise SidelightError("--harden needs a torch model: an ONNX graph is only replayed")
@@ -82,7 +82,7 @@ def trace_model(name: str, setup: Setup) -> Subject:
     return trace_models([name], setup)[0]
 
 
-def trace_models(names: Sequence[str], setup: Setup) -> list[Subject]:
+def trace_models(names: Sequence[str], setup: Setup) -> list[TracedModel]:
     """Torch models, one after another in one child process."""
     if setup.python is None:
         require_extra("models", "torch")
@@ -98,7 +98,7 @@ def trace_models(names: Sequence[str], setup: Setup) -> list[Subject]:
     if not answer["cuda"]:
         log.notes.get("opaque", {}).pop("libcublas", None)  # a CUDA build loads it regardless
     return [
-        replace(_subject(model, _during(log, model["passes"], name)), python=setup.python)
+        replace(_traced_model(model, _during(log, model["passes"], name)), python=setup.python)
         for name, model in zip(names, answer["models"], strict=True)
     ]
 
@@ -110,7 +110,7 @@ def _during(log: EventLog, passes: list[tuple[int, int]], name: str) -> Trace:
     return trace_of(replace(log, events=events, builds=builds), f'"{name}"', passes)
 
 
-def _replayed(name: str, model: dict[str, Any], setup: Setup) -> Subject:
+def _replayed(name: str, model: dict[str, Any], setup: Setup) -> TracedModel:
     products = model["truth"]["products"]
     if not products:
         left_out = "; ".join(model.get("not_covered", ())) or "it has none"
@@ -121,11 +121,11 @@ def _replayed(name: str, model: dict[str, Any], setup: Setup) -> Subject:
     answer, log = run_child("product_replay", job, environment=thread_settings(setup.threads))
     trace = _during(log, answer["passes"][0], name)
     trace = replace(trace, not_covered=[*trace.not_covered, *model.get("not_covered", ())])
-    return replace(_subject(model, trace), replayed=True)
+    return replace(_traced_model(model, trace), replayed=True)
 
 
-def _subject(model: dict[str, Any], trace: Trace) -> Subject:
-    return Subject(
+def _traced_model(model: dict[str, Any], trace: Trace) -> TracedModel:
+    return TracedModel(
         trace,
         Public(tuple(model["input"]), model["outputs"]),
         Truth.from_json(model["truth"]),

@@ -31,7 +31,7 @@ def count_text(count: float) -> str:
     return f"{count:,.0f}" if count < 1e7 else f"{min(count, 1e308):.1e}".replace("e+", "e")
 
 
-def account(inference: Inference, priors: Priors) -> dict[str, Any]:
+def summarise(inference: Inference, priors: Priors) -> dict[str, Any]:
     counts = {
         "before": inference.before,
         "by_loop_counts": inference.by_loop_counts,
@@ -40,7 +40,7 @@ def account(inference: Inference, priors: Priors) -> dict[str, Any]:
     return {
         "libraries": sorted({str(product.library) for product in inference.reading.products}),
         "passes": inference.passes,
-        "products_per_pass": len(inference.clues),
+        "products_per_pass": len(inference.bounds),
         "candidates": {name: count_field(count) for name, count in counts.items()}
         if inference.after
         else None,

@@ -12,8 +12,8 @@ from scipy.optimize import least_squares
 from sidelight.errors import SidelightError
 from sidelight.gemm.decode.products import read_products
 from sidelight.gemm.network import Architecture, Network, to_json
-from sidelight.gemm.search.layer_ranges import Clue
-from sidelight.gemm.search.passes import gather_clues, split_passes
+from sidelight.gemm.search.layer_ranges import ProductBounds
+from sidelight.gemm.search.passes import gather_bounds, split_passes
 from sidelight.gemm.trace import Library
 from sidelight.gemm.tracing.child import run_child
 from sidelight.gemm.tracing.tracer import trace_of
@@ -31,7 +31,7 @@ _ROUNDS, _LEAST_S = 3, 0.8
 
 class Case(NamedTuple):
     candidates: Sequence[Architecture]
-    observed: list[Clue]
+    observed: list[ProductBounds]
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Verified:
     """Places in the ranking of candidates that run the same products with the same work between."""
 
 
-def engine_for(observed: list[Clue], python: str | None) -> Engine:
+def engine_for(observed: list[ProductBounds], python: str | None) -> Engine:
     """PyPI's torch runs MKL, so OpenBLAS is replayed with NumPy unless a Python is named."""
     return "torch" if python or observed[0].product.library.name == "MKL" else "numpy"
 
@@ -72,21 +72,26 @@ def _inseparable(candidates: Sequence[Architecture]) -> list[list[Architecture]]
 
 
 def _ranked(
-    classes: list[list[Architecture]], runs: list[list[Clue]], observed: list[Clue], engine: Engine
+    classes: list[list[Architecture]],
+    runs: list[list[ProductBounds]],
+    observed: list[ProductBounds],
+    engine: Engine,
 ) -> list[Verified]:
     # Candidates mostly agree. Pooling what they share leaves only their differences to decide.
-    pooled: dict[Hashable, list[Clue]] = defaultdict(list)
-    for (runner, *_), clues in zip(classes, runs, strict=True):
-        for shape, context, clue in zip(runner.products(), _contexts(runner), clues, strict=False):
-            pooled[shape].append(clue)
-            pooled[context].append(clue)
-    measured = {key: _measure(clues) for key, clues in pooled.items()}
+    pooled: dict[Hashable, list[ProductBounds]] = defaultdict(list)
+    for (runner, *_), bounds in zip(classes, runs, strict=True):
+        for shape, context, bound in zip(
+            runner.products(), _contexts(runner), bounds, strict=False
+        ):
+            pooled[shape].append(bound)
+            pooled[context].append(bound)
+    measured = {key: _measure(bounds) for key, bounds in pooled.items()}
 
     scored = []
-    for twins, clues in zip(classes, runs, strict=True):
-        mismatches = _mismatches(observed, clues)
+    for twins, bounds in zip(classes, runs, strict=True):
+        mismatches = _mismatches(observed, bounds)
         distance = _MISMATCH * mismatches
-        if len(clues) == len(observed):
+        if len(bounds) == len(observed):
             distance += _kernel_distance(twins[0], observed, measured)
             if engine == "torch" and isinstance(twins[0], Network):
                 distance += _gap_distance(twins[0], observed, measured)
@@ -104,7 +109,7 @@ def _ranked(
     return ranking
 
 
-def _run(cases: list[Case], engine: Engine, python: str | None) -> list[list[Clue]]:
+def _run(cases: list[Case], engine: Engine, python: str | None) -> list[list[ProductBounds]]:
     library = cases[0].observed[0].product.library
     shapes = {shape for case in cases for runner in case.candidates for shape in runner.products()}
     if any(max(m * k, n * k, m * n) > _WEIGHT_LIMIT for m, n, k in shapes):
@@ -113,12 +118,12 @@ def _run(cases: list[Case], engine: Engine, python: str | None) -> list[list[Clu
         {
             "candidates": [to_json(runner) for runner in case.candidates],
             "products": [runner.products() for runner in case.candidates],
-            "scaled": [clue.product.scaled for clue in case.observed],
+            "scaled": [bound.product.scaled for bound in case.observed],
         }
         for case in cases
     ]
     job = {"cases": described, "precision": library.precision, "passes": (_ROUNDS, _LEAST_S)}
-    environment = thread_settings(max(clue.product.threads for clue in cases[0].observed))
+    environment = thread_settings(max(bound.product.threads for bound in cases[0].observed))
     if library.core:
         environment["OPENBLAS_CORETYPE"] = library.core
     module = "candidate_runs" if engine == "torch" else "product_replay"
@@ -131,7 +136,7 @@ def _run(cases: list[Case], engine: Engine, python: str | None) -> list[list[Clu
             "name the traced Python with --python"
         )
     groups = iter(split_passes(read_products(trace).products, trace.passes, None))
-    return [gather_clues(list(islice(groups, len(run)))) for run in answer["passes"]]
+    return [gather_bounds(list(islice(groups, len(run)))) for run in answer["passes"]]
 
 
 def _same_build(a: Library, b: Library) -> bool:
@@ -141,12 +146,12 @@ def _same_build(a: Library, b: Library) -> bool:
     return (a.name, a.precision, blocks[0]) == (b.name, b.precision, blocks[1])
 
 
-def _mismatches(observed: list[Clue], clues: list[Clue]) -> int:
+def _mismatches(observed: list[ProductBounds], bounds: list[ProductBounds]) -> int:
     differing = sum(
         a.product.certain and a.product.signature != b.product.signature
-        for a, b in zip(observed, clues, strict=False)
+        for a, b in zip(observed, bounds, strict=False)
     )
-    return differing + abs(len(observed) - len(clues))
+    return differing + abs(len(observed) - len(bounds))
 
 
 def _contexts(candidate: Architecture) -> list[Hashable]:
@@ -154,15 +159,15 @@ def _contexts(candidate: Architecture) -> list[Hashable]:
     return [(place, tuple(sorted(steps))) for place, steps in enumerate(candidate.between())]
 
 
-def _measure(clues: list[Clue]) -> np.ndarray:
+def _measure(bounds: list[ProductBounds]) -> np.ndarray:
     """Kernel time, the two ratios of last to whole blocks (NaN if unseen), and the gap."""
-    m_tails = [clue.m_tail[1] for clue in clues if clue.m_tail]
-    k_tails = [clue.k_tail[1] for clue in clues if clue.k_tail]
+    m_tails = [bound.m_tail[1] for bound in bounds if bound.m_tail]
+    k_tails = [bound.k_tail[1] for bound in bounds if bound.k_tail]
     return np.array(
         [
-            min(clue.kernel_ns for clue in clues),
+            min(bound.kernel_ns for bound in bounds),
             *(np.median(seen) if seen else np.nan for seen in (m_tails, k_tails)),
-            max(1, min(clue.gap_ns for clue in clues)),
+            max(1, min(bound.gap_ns for bound in bounds)),
         ]
     )
 
@@ -172,13 +177,13 @@ def _loss(errors: np.ndarray) -> np.ndarray:
 
 
 def _kernel_distance(
-    candidate: Architecture, observed: list[Clue], measured: dict[Hashable, np.ndarray]
+    candidate: Architecture, observed: list[ProductBounds], measured: dict[Hashable, np.ndarray]
 ) -> float:
     # Repeated blocks are pooled like the candidates' runs, or they would seem slower than those.
-    alike: dict[Hashable, list[Clue]] = defaultdict(list)
-    for shape, clue in zip(candidate.products(), observed, strict=True):
-        alike[shape].append(clue)
-    fastest = {shape: _measure(clues) for shape, clues in alike.items()}
+    alike: dict[Hashable, list[ProductBounds]] = defaultdict(list)
+    for shape, bound in zip(candidate.products(), observed, strict=True):
+        alike[shape].append(bound)
+    fastest = {shape: _measure(bounds) for shape, bounds in alike.items()}
     repeated = not isinstance(candidate, Network)
     shapes = candidate.products()
     seen = np.array(
@@ -195,12 +200,12 @@ def _kernel_distance(
 
 
 def _gap_distance(
-    candidate: Network, observed: list[Clue], measured: dict[Hashable, np.ndarray]
+    candidate: Network, observed: list[ProductBounds], measured: dict[Hashable, np.ndarray]
 ) -> float:
     """The observed program may spend more on each call and each activation than the candidate."""
     if len(observed) < 2:
         return 0.0
-    seen = np.array([max(1, clue.gap_ns) for clue in observed[1:]])
+    seen = np.array([max(1, bound.gap_ns) for bound in observed[1:]])
     expected = np.array([measured[context][3] for context in _contexts(candidate)[1:]])
     values = np.array([m * n for m, n, _ in candidate.products()[:-1]])
 

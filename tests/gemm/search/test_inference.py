@@ -21,7 +21,7 @@ IMAGE = Public((3, 32, 32), 10)
 
 
 def everything(found):
-    return [architecture for _, architecture in listed(found.options, len(found.clues), 10**5)]
+    return [architecture for _, architecture in listed(found.options, len(found.bounds), 10**5)]
 
 
 @settings(max_examples=50)

@@ -5,11 +5,11 @@ from statistics import median
 from typing import Any
 
 from sidelight.findings import Check, Evidence, Finding, Quantity, Verdict
-from sidelight.gemm.model_tracing import Subject
+from sidelight.gemm.model_tracing import TracedModel
 from sidelight.gemm.search.inference import Inference, infer, long_gaps
 from sidelight.gemm.search.priors import Priors
 from sidelight.gemm.search.scoring import score
-from sidelight.gemm.summary import account, count_text, product_rows, ranking_rows
+from sidelight.gemm.summary import count_text, product_rows, ranking_rows, summarise
 from sidelight.gemm.verification import Case, Engine, verify
 
 CHECK = Check(
@@ -25,70 +25,72 @@ _STORED_PRODUCTS = 4096
 
 
 def gemm_shape(
-    subject: Subject, priors: Priors, *, top: int = 8, verified: bool = False
+    traced: TracedModel, priors: Priors, *, top: int = 8, verified: bool = False
 ) -> Finding:
-    inference = infer(subject.trace, priors, subject.public, top=top, hardened=subject.hardened)
+    inference = infer(traced.trace, priors, traced.public, top=top, hardened=traced.hardened)
     ranked = [candidate.architecture for candidate in inference.best]
-    details = account(inference, priors)
+    details = summarise(inference, priors)
     if verified and ranked:
-        engine: Engine = "numpy" if subject.replayed else "torch"
-        [ranking] = verify([Case(ranked, inference.clues)], engine, subject.python)
+        engine: Engine = "numpy" if traced.replayed else "torch"
+        [ranking] = verify([Case(ranked, inference.bounds)], engine, traced.python)
         ranked = [entry.architecture for entry in ranking]
         details["verification"] = ranking_rows(ranking, inference)
     details |= {
         "layers": ranked[0].layers() if ranked else [],
-        "observer": subject.trace.observer,
-        "replayed": subject.replayed,
-        "hardened": subject.hardened,
-        "budget": subject.budget,
-        "long_gaps": long_gaps(inference) if subject.hardened and inference.clues else None,
-        "pass_s": median(end - start for start, end in subject.trace.passes) / 1e9,
+        "observer": traced.trace.observer,
+        "replayed": traced.replayed,
+        "hardened": traced.hardened,
+        "budget": traced.budget,
+        "long_gaps": long_gaps(inference) if traced.hardened and inference.bounds else None,
+        "pass_s": median(end - start for start, end in traced.trace.passes) / 1e9,
         # The truth is first read here, when the inference is over.
-        "score": score(inference, ranked, subject.truth, priors, subject.public),
+        "score": score(inference, ranked, traced.truth, priors, traced.public),
     }
-    verdict, summary = _conclusion(inference, subject, details["score"])
+    verdict, summary = _conclusion(inference, traced, details["score"])
     narrowed = details["score"]["among_candidates"]
-    evidence: Evidence = "traced" if subject.trace.observer == "traced" else "simulated"
+    evidence: Evidence = "traced" if traced.trace.observer == "traced" else "simulated"
     return CHECK.finding(
         verdict,
-        summary + " The products were replayed on NumPy's BLAS." * subject.replayed,
+        summary + " The products were replayed on NumPy's BLAS." * traced.replayed,
         evidence=evidence,
         effect=Quantity(value=inference.bits, unit="bits") if narrowed else None,
         detectable=Quantity(value=1, unit="product unlike the rest")
         if verdict == "clear"
         else None,
-        samples=len(subject.trace.events),
+        samples=len(traced.trace.events),
         details=details,
         raw={
-            "products": product_rows([clue.product for clue in inference.clues[:_STORED_PRODUCTS]]),
-            "truth": subject.truth.products[:_STORED_PRODUCTS],
+            "products": product_rows(
+                [bound.product for bound in inference.bounds[:_STORED_PRODUCTS]]
+            ),
+            "truth": traced.truth.products[:_STORED_PRODUCTS],
             "best": ranked[0].products()[:_STORED_PRODUCTS] if ranked else [],
         },
     )
 
 
 def _conclusion(
-    inference: Inference, subject: Subject, scored: dict[str, Any]
+    inference: Inference, traced: TracedModel, scored: dict[str, Any]
 ) -> tuple[Verdict, str]:
-    if subject.hardened and inference.uniform:
-        if unknown := [library for library in subject.trace.libraries if not library.blocking]:
+    if traced.hardened and inference.uniform:
+        if unknown := [library for library in traced.trace.libraries if not library.blocking]:
             return "inconclusive", (
                 f"Every traced product is the same tile, but {unknown[0]} is an unknown build, "
                 "which may run routines that were not watched."
             )
-        if subject.trace.not_covered or inference.reading.bypassed:
+        if traced.trace.not_covered or inference.reading.bypassed:
             return "inconclusive", _uncovered("Every traced product is the same tile", inference)
-        return "clear", _tiles_summary(len(inference.clues), subject.budget)
+        return "clear", _tiles_summary(len(inference.bounds), traced.budget)
     if inference.after and scored["among_candidates"]:
         first = " The best of them is the true one." * (scored["rank"] == 1)
         return "leak", (
             f"The matrix multiplies narrow this model from {count_text(inference.before)} possible "
             f"architectures to {count_text(inference.after)}.{first}"
         )
-    bounded = sum(clue.product.path == "blocked" for clue in inference.clues)
+    bounded = sum(bound.product.path == "blocked" for bound in inference.bounds)
     if bounded:
         return "leak", (
-            f"Loop counts bound the sizes of {bounded:,} of this model's {len(inference.clues):,} "
+            f"Loop counts bound the sizes of {bounded:,} of this model's {len(inference.bounds):,} "
             f"matrix products. {_why_no_architecture(inference.after, inference.notes)}"
         )
     return "inconclusive", _uncovered("No product ran loops that can be counted", inference)
@@ -112,11 +114,11 @@ def _uncovered(opening: str, inference: Inference) -> str:
     return f"{opening}, but some work is not covered: {'; '.join(inference.reading.not_covered)}."
 
 
-def coverage_warnings(subject: Subject, finding: Finding) -> list[str]:
+def coverage_warnings(traced: TracedModel, finding: Finding) -> list[str]:
     if finding.verdict == "clear":
         return []  # tiles may all take the small kernel, and nothing else ran
     warnings = [f"Not covered: {what}." for what in finding.details["not_covered"]]
-    if subject.rerouted:
+    if traced.rerouted:
         warnings.append(
             "Convolutions were sent through BLAS to be traced. By default torch gives them to "
             "oneDNN, whose loops are not covered."

@@ -35,7 +35,7 @@ def command(
     from sidelight.gemm.search.inference import Public, infer
     from sidelight.gemm.search.priors import read_priors
     from sidelight.gemm.simulated_observers import check_noise, observe
-    from sidelight.gemm.summary import account, product_rows, ranking_rows
+    from sidelight.gemm.summary import product_rows, ranking_rows, summarise
     from sidelight.gemm.summary_text import describe
     from sidelight.gemm.trace import Trace
 
@@ -48,12 +48,12 @@ def command(
     data = {
         "products": product_rows(inference.reading.products),
         "observer": seen.observer,
-        **account(inference, assumed),
+        **summarise(inference, assumed),
     }
     if verify and inference.best:
-        case = verification.Case([found.architecture for found in inference.best], inference.clues)
+        case = verification.Case([found.architecture for found in inference.best], inference.bounds)
         [ranking] = verification.verify(
-            [case], verification.engine_for(inference.clues, python), python
+            [case], verification.engine_for(inference.bounds, python), python
         )
         data["verification"] = ranking_rows(ranking, inference)
     emit(data, describe(data), data_format(output_format, out), out)

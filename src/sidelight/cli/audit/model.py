@@ -49,19 +49,19 @@ def command(
         raise SidelightError("--budget pads a hardened model: add --harden")
     check_noise(noise)
     assumed = read_priors(priors)
-    subject = trace_model(model, Setup(parse_input(shape), passes, threads, python, harden, budget))
-    if simulate and subject.hardened:
+    traced = trace_model(model, Setup(parse_input(shape), passes, threads, python, harden, budget))
+    if simulate and traced.hardened:
         raise SidelightError("a hardened model is judged on its exact trace: leave out --simulate")
     if simulate:
-        subject = replace(subject, trace=observe(subject.trace, simulate, noise, plan.rng()))
-    finding = gemm_shape(subject, assumed, top=top, verified=verify)
+        traced = replace(traced, trace=observe(traced.trace, simulate, noise, plan.rng()))
+    finding = gemm_shape(traced, assumed, top=top, verified=verify)
     return Result.of(
         Target(kind="model", name=model),
         [finding],
         settings={
-            "input": subject.public.input,
-            "passes": len(subject.trace.passes),
+            "input": traced.public.input,
+            "passes": len(traced.trace.passes),
             "threads": threads,
         },
-        warnings=coverage_warnings(subject, finding),
+        warnings=coverage_warnings(traced, finding),
     )

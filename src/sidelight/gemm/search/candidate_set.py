@@ -26,7 +26,7 @@ class Options:
     cost: float
 
 
-class Forest:
+class OptionsBuilder:
     """Makes options. None stands for no option at all, and spreads through `both`."""
 
     def __init__(self) -> None:

@@ -11,8 +11,8 @@ from itertools import accumulate, product
 from typing import NamedTuple
 
 from sidelight.gemm.network import Network, Node, Side, pooled, strided
-from sidelight.gemm.search.candidate_set import Forest, Options, Picks
-from sidelight.gemm.search.possible_sizes import Anything, Evidence, output_layer
+from sidelight.gemm.search.candidate_set import Options, OptionsBuilder, Picks
+from sidelight.gemm.search.possible_sizes import AnySize, PossibleSizes, output_layer
 from sidelight.gemm.search.priors import Priors
 
 
@@ -34,13 +34,15 @@ class Block(NamedTuple):
 
 
 class Convnets:
-    def __init__(self, evidence: Sequence[Evidence], priors: Priors, outputs: int | None) -> None:
-        self._evidence, self._priors, self._outputs = evidence, priors, outputs
-        self._end = len(evidence)
+    def __init__(
+        self, possible: Sequence[PossibleSizes], priors: Priors, outputs: int | None
+    ) -> None:
+        self._possible, self._priors, self._outputs = possible, priors, outputs
+        self._end = len(possible)
         # Before any trace all widths are alike, so one of them can stand for the rest.
-        self._blank = isinstance(evidence[0], Anything)
-        forest = Forest()
-        self._pick, self._either, self._both = forest.pick, forest.either, forest.both
+        self._blank = isinstance(possible[0], AnySize)
+        builder = OptionsBuilder()
+        self._pick, self._either, self._both = builder.pick, builder.either, builder.both
         for name in ("body", "taps", "link", "widths", "onward", "joined", "dense", "hidden"):
             setattr(self, f"_{name}", cache(getattr(self, f"_{name}")))
 
@@ -163,7 +165,7 @@ class Convnets:
         return self._either(
             self._pick((at, "filter"), [(size, stride)], misfit)
             for size in sizes
-            if (misfit := self._evidence[at].misfit(height * width, None, channels * size**2))
+            if (misfit := self._possible[at].misfit(height * width, None, channels * size**2))
             is not None
         )
 
@@ -180,7 +182,7 @@ class Convnets:
         counts = [public] if public else self._priors.filter_counts
         if self._blank:
             return [tuple(counts)]
-        return [(count,) for count in counts if self._evidence[at].allows_n(count)]
+        return [(count,) for count in counts if self._possible[at].allows_n(count)]
 
     def _onward(
         self, last: int, twin: int, side: Side, style: Style, other_than: int
@@ -209,7 +211,7 @@ class Convnets:
         return self._either(options)
 
     def _head(self, at: int, channels: int, side: Side) -> Options | None:
-        if not self._evidence[at].allows_n(1):
+        if not self._possible[at].allows_n(1):
             return None
         sides = {side: "", pooled(side): "pool"} if min(side) > 1 else {side: ""}
         sides[1, 1] = "" if side == (1, 1) else "global_pool"
@@ -220,14 +222,14 @@ class Convnets:
         )
 
     def _dense(self, at: int, features: int, batch: int) -> Options | None:
-        evidence = self._evidence[at]
+        possible = self._possible[at]
         if at == self._end - 1:
-            found = output_layer(evidence, self._outputs, batch, features)
+            found = output_layer(possible, self._outputs, batch, features)
             return self._pick((at, "width"), [found[0]], found[1]) if found else None
         if self._blank:
             widths = self._pick((at, "width"), self._priors.widths)
             return self._both(widths, self._dense(at + 1, 1, batch))
-        misfits = evidence.dense_misfits(self._priors.widths, batch, features)
+        misfits = possible.dense_misfits(self._priors.widths, batch, features)
         return self._hidden(at, misfits, batch)
 
     def _hidden(

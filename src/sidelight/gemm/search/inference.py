@@ -11,16 +11,16 @@ from sidelight.gemm.decode.products import Product, Reading, read_products
 from sidelight.gemm.network import Architecture, Network, Transformer
 from sidelight.gemm.search import convnets, transformers
 from sidelight.gemm.search.candidate_set import (
-    Forest,
     Options,
+    OptionsBuilder,
     TooManyChoicesError,
     cheapest,
     values_left,
 )
 from sidelight.gemm.search.gaps import gap_misfit
-from sidelight.gemm.search.layer_ranges import Clue, surprise
-from sidelight.gemm.search.passes import gather_clues, split_passes
-from sidelight.gemm.search.possible_sizes import Anything, common_n
+from sidelight.gemm.search.layer_ranges import ProductBounds, surprise
+from sidelight.gemm.search.passes import gather_bounds, split_passes
+from sidelight.gemm.search.possible_sizes import AnySize, common_n
 from sidelight.gemm.search.priors import Priors
 from sidelight.gemm.trace import Trace
 
@@ -50,7 +50,7 @@ class Candidate:
 @dataclass(frozen=True)
 class Inference:
     reading: Reading
-    clues: list[Clue]
+    bounds: list[ProductBounds]
     passes: int
     before: int = 0
     by_loop_counts: int | None = None
@@ -74,7 +74,7 @@ class Inference:
 
 def long_gaps(inference: Inference) -> int:
     """Gaps far above the usual one between two tiles: what is left of the layers' boundaries."""
-    gaps = [clue.gap_ns for clue in inference.clues]
+    gaps = [bound.gap_ns for bound in inference.bounds]
     usual = median(gaps)
     return sum(gap > 8 * usual for gap in gaps)
 
@@ -97,13 +97,13 @@ def infer(
     groups = split_passes(reading.products, trace.passes, passes)
     if not any(groups):
         return Inference(reading, [], 0, notes=["The trace holds no matrix products."])
-    seen = Inference(reading, gather_clues(groups, blur_ns=trace.resolution_ns), len(groups))
-    if seen.uniform and (hardened or len(seen.clues) > LAYER_LIMIT):
-        tiles = f"{len(seen.clues):,} identical tiles a pass"
+    seen = Inference(reading, gather_bounds(groups, blur_ns=trace.resolution_ns), len(groups))
+    if seen.uniform and (hardened or len(seen.bounds) > LAYER_LIMIT):
+        tiles = f"{len(seen.bounds):,} identical tiles a pass"
         return replace(seen, notes=[f"The trace is {tiles}, whose order bounds no layer's size."])
-    if not any(clue.product.path == "blocked" for clue in seen.clues):
+    if not any(bound.product.path == "blocked" for bound in seen.bounds):
         return replace(seen, notes=["No product ran loops that can be counted."])
-    if len(seen.clues) > PRODUCT_LIMIT:
+    if len(seen.bounds) > PRODUCT_LIMIT:
         return replace(seen, notes=[f"A pass of over {PRODUCT_LIMIT:,} products is not searched."])
     found = _search(reading, groups, priors, public, top)
     first = found.best[0].architecture if found.best else None
@@ -119,87 +119,89 @@ def infer(
 def _search(
     reading: Reading, groups: list[list[Product]], priors: Priors, public: Public, top: int
 ) -> Inference:
-    clues = gather_clues(groups, blur_ns=reading.resolution_ns)
-    seen = Inference(reading, clues, len(groups))
+    bounds = gather_bounds(groups, blur_ns=reading.resolution_ns)
+    seen = Inference(reading, bounds, len(groups))
     try:
-        options = candidates(clues, priors, public)
-        if not options and clues[0].macs_per_ns:
-            options = candidates(untimed := _untimed(clues), priors, public)
+        options = candidates(bounds, priors, public)
+        if not options and bounds[0].macs_per_ns:
+            options = candidates(untimed := _untimed(bounds), priors, public)
             seen = replace(
-                seen, clues=untimed, notes=["Timing fitted no candidate and was left out."]
+                seen, bounds=untimed, notes=["Timing fitted no candidate and was left out."]
             )
     except TooManyChoicesError:
         return replace(seen, notes=["The products leave too many architectures to count."])
     if not options:
         note = "No architecture within the priors runs these products: see --priors and --input."
-        return replace(seen, clues=clues, notes=[note])
+        return replace(seen, bounds=bounds, notes=[note])
 
     best = []
-    for architecture, misfit in _likeliest(options, seen.clues, priors, public, top):
+    for architecture, misfit in _likeliest(options, seen.bounds, priors, public, top):
         if isinstance(architecture, Network):
-            misfit += gap_misfit(architecture, clues)
+            misfit += gap_misfit(architecture, bounds)
         best.append(Candidate(architecture, misfit))
     best.sort(key=lambda candidate: candidate.misfit)
     return replace(seen, after=options.count, best=best[:top], options=options)
 
 
 def _likeliest(
-    options: Options, clues: list[Clue], priors: Priors, public: Public, top: int
+    options: Options, bounds: list[ProductBounds], priors: Priors, public: Public, top: int
 ) -> list[tuple[Architecture, float]]:
     """By kernel times. A run may be slower or faster than the calibration, so speeds are tried."""
     count = max(top, _RERANKED)
-    costs = {found: cost for cost, found in listed(options, len(clues), count)}
-    if clues[0].macs_per_ns and options.order * len(_SLOWDOWNS) < _RETRIED_LIMIT:
+    costs = {found: cost for cost, found in listed(options, len(bounds), count)}
+    if bounds[0].macs_per_ns and options.order * len(_SLOWDOWNS) < _RETRIED_LIMIT:
         for slowdown in _SLOWDOWNS:
-            slowed = candidates([clue.slowed(slowdown) for clue in clues], priors, public)
-            for cost, found in listed(slowed, len(clues), count) if slowed else ():
+            slowed = candidates([bound.slowed(slowdown) for bound in bounds], priors, public)
+            for cost, found in listed(slowed, len(bounds), count) if slowed else ():
                 cost += surprise(log(slowdown) / 0.05)
                 costs[found] = min(cost, costs.get(found, cost))
     return sorted(costs.items(), key=lambda entry: entry[1])[:count]
 
 
-def _untimed(clues: list[Clue]) -> list[Clue]:
-    return [Clue(clue.product, clue.repeats, clue.gap_ns, 0.0) for clue in clues]
+def _untimed(bounds: list[ProductBounds]) -> list[ProductBounds]:
+    return [ProductBounds(bound.product, bound.repeats, bound.gap_ns, 0.0) for bound in bounds]
 
 
 def _compared(found: Inference, priors: Priors, public: Public) -> Inference:
     before = max(found.after, _count_before(found.best[0].architecture, priors))
-    if not found.clues[0].macs_per_ns:
+    if not found.bounds[0].macs_per_ns:
         return replace(found, before=before, by_loop_counts=found.after)
     try:
-        loose = candidates(_untimed(found.clues), priors, public)
+        loose = candidates(_untimed(found.bounds), priors, public)
     except TooManyChoicesError:
         loose = None
     return replace(found, before=before, by_loop_counts=loose.count if loose else None)
 
 
-def candidates(clues: Sequence[Clue], priors: Priors, public: Public) -> Options | None:
-    stacks = transformers.Transformers(clues, priors, public.input, public.outputs).options()
-    if len(clues) > LAYER_LIMIT:
+def candidates(bounds: Sequence[ProductBounds], priors: Priors, public: Public) -> Options | None:
+    stacks = transformers.Transformers(bounds, priors, public.input, public.outputs).options()
+    if len(bounds) > LAYER_LIMIT:
         return stacks
     with deep_recursion():
-        inputs = network_inputs(clues, priors, public)
-        networks = convnets.Convnets(clues, priors, public.outputs).options(inputs)
-    either = Forest().either([stacks, networks])
+        inputs = network_inputs(bounds, priors, public)
+        networks = convnets.Convnets(bounds, priors, public.outputs).options(inputs)
+    either = OptionsBuilder().either([stacks, networks])
     if either and stacks and networks:
         either.order = stacks.order + networks.order
     return either
 
 
-def network_inputs(clues: Sequence[Clue], priors: Priors, public: Public) -> list[tuple[int, ...]]:
+def network_inputs(
+    bounds: Sequence[ProductBounds], priors: Priors, public: Public
+) -> list[tuple[int, ...]]:
     if public.input:
         return [public.input] if len(public.input) > 1 else []
     images = [(c, side, side) for c in (3, 1) for side in sorted(priors.image_sides)]
     # Like the output's width, a vector's length is public: one stand-in serves.
-    first = clues[0]
-    for batch in common_n(clues)[:1]:
+    first = bounds[0]
+    for batch in common_n(bounds)[:1]:
         lengths = range(min(first.product.k[1], 2**15), first.product.k[0] - 1, -16)
         fits = [
             (min(misfit for _, misfit in widths), length)
             for length in lengths[:512]
             if (widths := first.dense_misfits(priors.widths, batch, length))
         ]
-        length = min(fits)[1] if fits and len(clues) > 1 else lengths.start
+        length = min(fits)[1] if fits and len(bounds) > 1 else lengths.start
         return [*images, (batch, length)]
     return list(images)
 
@@ -215,7 +217,7 @@ def _count_before(example: Architecture, priors: Priors) -> int:
     """The networks of this family; for convolutional ones, with this input and as many layers."""
     if isinstance(example, Transformer):
         return transformers.count_before(priors)
-    blank = [Anything()] * len(example.products())
+    blank = [AnySize()] * len(example.products())
     with deep_recursion():
         options = convnets.Convnets(blank, priors, 1).options([example.input])
     return options.count if options else 0

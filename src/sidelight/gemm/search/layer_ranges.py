@@ -28,7 +28,7 @@ def surprise(error: float) -> float:
 
 
 @dataclass(frozen=True, eq=False)
-class Clue:
+class ProductBounds:
     """One product of the forward pass, as seen over all passes."""
 
     product: Product
@@ -187,7 +187,7 @@ class Clue:
             return None
         return _spread(self._strips[:, -2:].mean(axis=1) / _low_median(self._strips[:, :-2]))
 
-    def slowed(self, slowdown: float) -> "Clue":
+    def slowed(self, slowdown: float) -> "ProductBounds":
         twin = copy(self)  # keeps what was computed from the timings
         vars(twin).update(slowdown=slowdown, _misfits={})
         return twin

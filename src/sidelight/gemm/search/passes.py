@@ -12,7 +12,7 @@ from sidelight.errors import SidelightError
 from sidelight.gemm.blocking import Panel, Range
 from sidelight.gemm.decode.cache_hits import fewer, more
 from sidelight.gemm.decode.products import Product
-from sidelight.gemm.search.layer_ranges import Clue
+from sidelight.gemm.search.layer_ranges import ProductBounds
 
 _ALIGNED_LIMIT = 400
 """Aligning takes quadratic time, so longer passes vote only if they have the usual length."""
@@ -42,9 +42,9 @@ def _period(signatures: list[Hashable]) -> int:
     return total
 
 
-def gather_clues(passes: list[list[Product]], *, blur_ns: int = 0) -> list[Clue]:
-    """One clue a product. `blur_ns` is above 0 for an observer that misses and invents events."""
-    clues = []
+def gather_bounds(passes: list[list[Product]], *, blur_ns: int = 0) -> list[ProductBounds]:
+    """One for each product. `blur_ns` is above 0 for an observer that misses and invents events."""
+    bounds = []
     for sightings in _aligned([products for products in passes if products]):
         seen = [product for product, _ in sightings]
         product = _voted(seen)
@@ -52,8 +52,8 @@ def gather_clues(passes: list[list[Product]], *, blur_ns: int = 0) -> list[Clue]
         # An interruption only ever lengthens a gap, but a missed event can shorten one.
         gap_ns = (median_low if blur_ns else min)([gap_ns for _, gap_ns in sightings])
         speed = round(product.library.kernel_macs_per_ns, 2)  # a file may hold 1e-320
-        clues.append(Clue(product, agreeing, max(gap_ns, 0), speed, blur_ns))
-    return clues
+        bounds.append(ProductBounds(product, agreeing, max(gap_ns, 0), speed, blur_ns))
+    return bounds
 
 
 def _aligned(passes: list[list[Product]]) -> list[list[tuple[Product, int]]]:

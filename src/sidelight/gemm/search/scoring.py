@@ -7,7 +7,7 @@ from sidelight.gemm.blocking import Shape
 from sidelight.gemm.network import Architecture, Transformer, from_json
 from sidelight.gemm.search.convnets import Convnets
 from sidelight.gemm.search.inference import LAYER_LIMIT, Inference, Public, deep_recursion, listed
-from sidelight.gemm.search.possible_sizes import Only
+from sidelight.gemm.search.possible_sizes import OneShape
 from sidelight.gemm.search.priors import Priors
 
 _LISTED = 4096
@@ -43,26 +43,28 @@ def score(
 
 def ranges_holding(inference: Inference, truth: Truth) -> int | None:
     """How many products lie within their ranges, or None if they are not as many as the true."""
-    if len(inference.clues) != len(truth.products):
+    if len(inference.bounds) != len(truth.products):
         return None
     return sum(
         all(low <= size <= high for size, (low, high) in zip(shape, (p.m, p.n, p.k), strict=True))
-        for shape, p in zip(truth.products, (clue.product for clue in inference.clues), strict=True)
+        for shape, p in zip(
+            truth.products, (bound.product for bound in inference.bounds), strict=True
+        )
     )
 
 
 def among_candidates(inference: Inference, truth: Truth, priors: Priors, public: Public) -> bool:
-    clues = inference.clues
-    if not inference.options or len(clues) != len(truth.products):
+    bounds = inference.bounds
+    if not inference.options or len(bounds) != len(truth.products):
         return False
-    if any(truth.matches(found) for _, found in listed(inference.options, len(clues), 256)):
+    if any(truth.matches(found) for _, found in listed(inference.options, len(bounds), 256)):
         return True
-    if isinstance(inference.best[0].architecture, Transformer) or len(clues) > LAYER_LIMIT:
-        return any(truth.matches(a) for _, a in listed(inference.options, len(clues), _LISTED))
+    if isinstance(inference.best[0].architecture, Transformer) or len(bounds) > LAYER_LIMIT:
+        return any(truth.matches(a) for _, a in listed(inference.options, len(bounds), _LISTED))
     # Too many to list: search again, among the candidates that have the true shapes.
-    narrowed = [Only(shape, clue) for shape, clue in zip(truth.products, clues, strict=True)]
+    narrowed = [OneShape(shape, bound) for shape, bound in zip(truth.products, bounds, strict=True)]
     with deep_recursion():
         options = Convnets(narrowed, priors, public.outputs).options([public.input or (1, 1)])
     return options is not None and any(
-        truth.matches(found) for _, found in listed(options, len(clues), _LISTED)
+        truth.matches(found) for _, found in listed(options, len(bounds), _LISTED)
     )

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from sidelight.gemm.blocking import Shape
 from sidelight.gemm.network import Transformer, attention_shapes, fused_products
-from sidelight.gemm.search.candidate_set import Forest, Options, Picks, TooManyChoicesError
-from sidelight.gemm.search.layer_ranges import Clue
+from sidelight.gemm.search.candidate_set import Options, OptionsBuilder, Picks, TooManyChoicesError
+from sidelight.gemm.search.layer_ranges import ProductBounds
 from sidelight.gemm.search.possible_sizes import common_n, output_layer
 from sidelight.gemm.search.priors import Priors
 
@@ -34,17 +34,17 @@ class _Layout(NamedTuple):
 class Transformers:
     def __init__(
         self,
-        clues: Sequence[Clue],
+        bounds: Sequence[ProductBounds],
         priors: Priors,
         given: tuple[int, ...] | None,
         outputs: int | None,
     ) -> None:
-        self._clues, self._priors, self._given, self._outputs = clues, priors, given, outputs
-        self._forest = Forest()
+        self._bounds, self._priors, self._given, self._outputs = bounds, priors, given, outputs
+        self._builder = OptionsBuilder()
         self._trials = 0
 
     def options(self) -> Options | None:
-        return self._forest.either(
+        return self._builder.either(
             option for layout in self._layouts() for option in self._stacks(layout)
         )
 
@@ -54,7 +54,7 @@ class Transformers:
         for before, after, fused, gated in product(
             embeddings, range(3), (True, False), (False, True)
         ):
-            inside = len(self._clues) - before - after
+            inside = len(self._bounds) - before - after
             for depth in range(1, self._priors.max_depth + 1):
                 layout = _Layout(before, depth, inside // depth, fused, gated)
                 if inside % depth == 0 and layout.attention and len(layout.attention) % 2 == 0:
@@ -66,13 +66,13 @@ class Transformers:
         if self._trials > _TRIAL_LIMIT:
             raise TooManyChoicesError
         first = layout.before + offset
-        clues = self._clues[first : first + layout.depth * layout.length : layout.length]
-        if not all(clue.allows(*shape) for clue in clues):
+        bounds = self._bounds[first : first + layout.depth * layout.length : layout.length]
+        if not all(bound.allows(*shape) for bound in bounds):
             return None
-        fits = sorted(m for clue in clues if (m := clue.misfit(*shape)) is not None)
+        fits = sorted(m for bound in bounds if (m := bound.misfit(*shape)) is not None)
         return (
-            fits[len(clues) // 2 - 1 if len(clues) > 1 else 0]
-            if len(fits) * 2 >= len(clues)
+            fits[len(bounds) // 2 - 1 if len(bounds) > 1 else 0]
+            if len(fits) * 2 >= len(bounds)
             else None
         )
 
@@ -86,9 +86,9 @@ class Transformers:
         return total
 
     def _stacks(self, layout: _Layout) -> Iterator[Options | None]:
-        block = self._clues[layout.before : layout.before + layout.length]
+        block = self._bounds[layout.before : layout.before + layout.length]
         linear = [*block[: layout.attention.start], *block[layout.attention.stop :]]
-        if not any(clue.product.path == "blocked" for clue in linear):
+        if not any(bound.product.path == "blocked" for bound in linear):
             return
         for tokens, patch in self._lengths(layout, linear):
             for width in self._priors.widths:
@@ -96,7 +96,9 @@ class Transformers:
                 if output is not None:
                     yield self._stack(layout, tokens, patch, width, output)
 
-    def _lengths(self, layout: _Layout, linear: list[Clue]) -> list[tuple[int, tuple[int, int]]]:
+    def _lengths(
+        self, layout: _Layout, linear: list[ProductBounds]
+    ) -> list[tuple[int, tuple[int, int]]]:
         """Token counts, each with the m and k of the patch embedding that makes them."""
         allowed = [n for n in common_n(linear) if n <= _TOKEN_LIMIT]
         if not layout.before:
@@ -120,25 +122,25 @@ class Transformers:
     def _stack(
         self, layout: _Layout, tokens: int, patch: tuple[int, int], width: int, misfit: float
     ) -> Options | None:
-        forest = self._forest
+        builder = self._builder
         before = ((patch[0], width, patch[1]),) if layout.before else ()
-        embedding = self._clues[0].misfit(*before[0]) if before else 0.0
-        heads = forest.either(self._heads(layout, tokens, width))
+        embedding = self._bounds[0].misfit(*before[0]) if before else 0.0
+        heads = builder.either(self._heads(layout, tokens, width))
         if embedding is None or not heads:
             return None
         base = Transformer(tokens, layout.depth, width, 1, 1, 0, layout.gated, layout.fused_qkv, "")
-        feed_forward = forest.either(
-            forest.pick(
+        feed_forward = builder.either(
+            builder.pick(
                 "feed_forward", [size], self._total(layout, layout.attention.stop + 1, shapes)
             )
             for size in self._priors.widths
             for shapes in [[(size, tokens, width)] * (1 + layout.gated) + [(width, tokens, size)]]
         )
-        return forest.both(
-            forest.pick("stack", [replace(base, before=before)], misfit + embedding),
+        return builder.both(
+            builder.pick("stack", [replace(base, before=before)], misfit + embedding),
             heads,
             feed_forward,
-            forest.either(self._output_layers(layout, tokens, width)),
+            builder.either(self._output_layers(layout, tokens, width)),
         )
 
     def _heads(self, layout: _Layout, tokens: int, width: int) -> Iterator[Options | None]:
@@ -156,20 +158,20 @@ class Transformers:
                 qkv = [(m, tokens, width) for m in ([sum(sizes)] if layout.fused_qkv else sizes)]
                 attention = attention_shapes(style, tokens, tokens, head, heads)
                 misfit = self._total(layout, 0, qkv + attention)
-                yield self._forest.pick("heads", [(heads, kv_heads, style)], misfit)
+                yield self._builder.pick("heads", [(heads, kv_heads, style)], misfit)
 
     def _output_layers(self, layout: _Layout, tokens: int, width: int) -> Iterator[Options | None]:
         """Up to two layers, on every token or on one. The first of two keeps the width."""
-        clues = self._clues[layout.before + layout.depth * layout.length :]
-        if not clues:
-            yield self._forest.pick("after", [()])
+        bounds = self._bounds[layout.before + layout.depth * layout.length :]
+        if not bounds:
+            yield self._builder.pick("after", [()])
             return
         for n in {tokens, 1}:
-            misfit = clues[0].misfit(width, n, width) if len(clues) == 2 else 0.0
-            last = output_layer(clues[-1], self._outputs, n, width)
+            misfit = bounds[0].misfit(width, n, width) if len(bounds) == 2 else 0.0
+            last = output_layer(bounds[-1], self._outputs, n, width)
             if last and misfit is not None:
-                shapes = ((width, n, width), (last[0], n, width))[-len(clues) :]
-                yield self._forest.pick("after", [shapes], misfit + last[1])
+                shapes = ((width, n, width), (last[0], n, width))[-len(bounds) :]
+                yield self._builder.pick("after", [shapes], misfit + last[1])
 
 
 def assemble(picks: Picks) -> Transformer:

@@ -32,10 +32,10 @@ def uncovered(log: EventLog) -> list[str]:
     ]
 
 
-def trace_of(log: EventLog, subject: str, passes: Sequence[Sequence[int]] = ()) -> Trace:
+def trace_of(log: EventLog, name: str, passes: Sequence[Sequence[int]] = ()) -> Trace:
     """The log with its builds calibrated, and with time counted from its start."""
     if not log.builds:
-        raise SidelightError(f"{subject} {_why_empty(log)}")
+        raise SidelightError(f"{name} {_why_empty(log)}")
     events = log.events.copy()
     origin = min([int(events["start"][0]), *(window[0] for window in passes)])
     events["start"] -= origin

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from sidelight.nucleus.samplers.adapters import SamplerSpec
-from sidelight.nucleus.samplers.child_sampler import Subject
+from sidelight.nucleus.samplers.child_sampler import ChildSampler
 from sidelight.nucleus.samplers.size_contrast import rank_correlation
 from sidelight.probes import child
 from sidelight.probes.flush_reload import Calibration, calibrate, let_cores_move, watching
@@ -28,7 +28,7 @@ _PATIENCE_S = 10.0
 
 @dataclass
 class CacheObserver:
-    subject: child.Child
+    sampler: child.Child
     copy: PrivateCopy
     calibration: Calibration
     beacon: int
@@ -58,7 +58,7 @@ class CacheObserver:
 
     def _watch(self, line: int, rows: NDArray[np.intp]) -> NDArray[np.float64]:
         with watching(self.copy, [line, self.beacon], self.calibration) as seen:
-            times_ns = self.subject.call(Subject.run, rows.tolist())
+            times_ns = self.sampler.call(ChildSampler.run, rows.tolist())
         on_line, on_beacon = (
             np.diff(np.searchsorted(seen.times_ns[seen.lines == which], times_ns))
             for which in (0, 1)
@@ -101,13 +101,16 @@ def observing(spec: SamplerSpec, rows_file: Path) -> Iterator[CacheObserver]:
         )
     with (
         private_copy(_CANDIDATE_LINES + 1) as copy,
-        child.started(inherit=[copy.descriptor]) as subject,
+        child.started(inherit=[copy.descriptor]) as sampler,
     ):
-        subject.call(Subject, spec, rows_file)
-        subject.call(Subject.warm_up)
-        beacon, places = subject.call(
-            Subject.share_busy_lines, copy.descriptor, _CANDIDATE_LINES, calibration.subject_core
+        sampler.call(ChildSampler, spec, rows_file)
+        sampler.call(ChildSampler.warm_up)
+        beacon, places = sampler.call(
+            ChildSampler.share_busy_lines,
+            copy.descriptor,
+            _CANDIDATE_LINES,
+            calibration.subject_core,
         )
         if not places:
             raise UnavailableError("The step runs no library code that could be shared.")
-        yield CacheObserver(subject, copy, calibration, beacon, places)
+        yield CacheObserver(sampler, copy, calibration, beacon, places)

@@ -21,7 +21,7 @@ _LEAST_SIGHTINGS = 3
 _BEACON_CYCLES = 50_000
 
 
-class Subject:
+class ChildSampler:
     def __init__(self, spec: SamplerSpec, rows_file: Path) -> None:
         self._rows = np.load(rows_file, mmap_mode="r")
         self._sampler = spec.build(self._rows.shape[1])

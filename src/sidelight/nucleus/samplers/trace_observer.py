@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sidelight.nucleus.samplers.adapters import SamplerSpec
-from sidelight.nucleus.samplers.child_sampler import Subject
+from sidelight.nucleus.samplers.child_sampler import ChildSampler
 from sidelight.probes import child, valgrind
 from sidelight.probes.valgrind_records import Instruction, Uses, input_uses, instruction_counts
 from sidelight.terminal import progress
@@ -18,13 +18,13 @@ from sidelight.terminal import progress
 class TraceObserver:
     spec: SamplerSpec
     rows_file: Path
-    subject: child.Child
+    sampler: child.Child
     folder: Path
 
     def counts(self, rows: Sequence[int]) -> Iterator[Counter[Instruction]]:
         """How often each instruction runs in a step on each row, all from one process state."""
         with progress(f"Tracing {len(rows)} steps"):
-            pids = self.subject.call(Subject.trace, list(rows))
+            pids = self.sampler.call(ChildSampler.trace, list(rows))
         for pid in pids:
             record = valgrind.record_of(self.folder, pid)
             with record.open(errors="replace") as lines:
@@ -33,16 +33,16 @@ class TraceObserver:
 
     def uses(self, rows: Sequence[int]) -> Uses:
         """Where the logits decide an address or a branch. This takes a second, slower child."""
-        with _under("memcheck", self.spec, self.rows_file) as (subject, folder):
-            pids = subject.call(Subject.trace, list(rows))
+        with _under("memcheck", self.spec, self.rows_file) as (sampler, folder):
+            pids = sampler.call(ChildSampler.trace, list(rows))
             logs = [valgrind.record_of(folder, pid).read_text(errors="replace") for pid in pids]
         return input_uses("".join(logs))
 
 
 @contextmanager
 def tracing(spec: SamplerSpec, rows_file: Path) -> Iterator[TraceObserver]:
-    with _under("callgrind", spec, rows_file) as (subject, folder):
-        yield TraceObserver(spec, rows_file, subject, folder)
+    with _under("callgrind", spec, rows_file) as (sampler, folder):
+        yield TraceObserver(spec, rows_file, sampler, folder)
 
 
 @contextmanager
@@ -50,8 +50,8 @@ def _under(tool: str, spec: SamplerSpec, rows_file: Path) -> Iterator[tuple[chil
     with tempfile.TemporaryDirectory(prefix="sidelight-") as name:
         folder = Path(name)
         command = valgrind.command(tool, folder)
-        with child.started(under=command) as subject:
+        with child.started(under=command) as sampler:
             with progress(f"Starting the sampler under {tool.title()}"):
-                subject.call(Subject, spec, rows_file)
-                subject.call(Subject.warm_up)
-            yield subject, folder
+                sampler.call(ChildSampler, spec, rows_file)
+                sampler.call(ChildSampler.warm_up)
+            yield sampler, folder

@@ -29,9 +29,9 @@ def _suite(result: Result, gate: Gate) -> Element:
     suite = Element("testsuite", name=name)
     for finding in result.findings:
         case = SubElement(suite, "testcase", name=printable(finding.check), classname=name)
-        message, account = printable(finding.summary), _account(finding)
+        message, explanation = printable(finding.summary), _explanation(finding)
         if gate.fails(finding):
-            SubElement(case, "failure", type=finding.severity, message=message).text = account
+            SubElement(case, "failure", type=finding.severity, message=message).text = explanation
             continue
         if finding.verdict == "leak":
             SubElement(case, "skipped", message=f"A leak, but {gate.excuse(finding)}: {message}")
@@ -39,13 +39,13 @@ def _suite(result: Result, gate: Gate) -> Element:
             SubElement(case, "error", type=finding.verdict, message=message)
         elif finding.verdict == "skipped":
             SubElement(case, "skipped", message=message)
-        SubElement(case, "system-out").text = account
+        SubElement(case, "system-out").text = explanation
     if result.warnings:
         SubElement(suite, "system-err").text = "\n".join(map(printable, result.warnings))
     return suite
 
 
-def _account(finding: Finding) -> str:
+def _explanation(finding: Finding) -> str:
     lines = [
         finding.summary,
         figures(finding) if finding.verdict != "skipped" else "",

@@ -152,7 +152,7 @@ def _template() -> Template:
         finalize=lambda value: value if isinstance(value, Markup) else printable(str(value)),
     )
     environment.filters |= {
-        "prose": _prose,
+        "with_code": _with_code,
         "stored": _stored,
         "base64": lambda data: base64.b64encode(data).decode(),
         "figures": wording.figures,
@@ -162,7 +162,7 @@ def _template() -> Template:
     return environment.get_template("page.html")
 
 
-def _prose(text: str) -> Markup:
+def _with_code(text: str) -> Markup:
     """Escaped text, in which `a flag` is set as code."""
     parts = re.split(r"`([^`]+)`", shortened(printable(text), 4000))
     return Markup().join(
