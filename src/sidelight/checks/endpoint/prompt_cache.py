@@ -10,6 +10,7 @@ import numpy as np
 from sidelight.errors import SidelightError
 from sidelight.findings import Check, Finding, seconds
 from sidelight.stats import MinEffect, Plan
+from sidelight.stats.one_sided import Contrast
 from sidelight.stream.advice import fix_for
 from sidelight.stream.client.budget import BudgetSpent
 from sidelight.stream.client.cache_probe import (
@@ -20,7 +21,6 @@ from sidelight.stream.client.cache_probe import (
 )
 from sidelight.stream.client.endpoint import Endpoint, Rejected
 from sidelight.stream.client.workload import Cost, Workload
-from sidelight.stream.contrast import Contrast
 
 CHECK = Check(
     name="prompt-cache",

@@ -12,6 +12,7 @@ from scipy import stats
 from sidelight.errors import SidelightError
 from sidelight.findings import Check, Finding, Quantity
 from sidelight.stats import MinEffect, Plan
+from sidelight.stats.one_sided import BLOCK, Contrast, contrast
 from sidelight.stream.advice import fix_for
 from sidelight.stream.analysis import length_fit
 from sidelight.stream.analysis.bursts import (
@@ -25,7 +26,6 @@ from sidelight.stream.analysis.features import run_features
 from sidelight.stream.client import prompts
 from sidelight.stream.client.endpoint import Endpoint, Rejected
 from sidelight.stream.client.workload import Cost, Workload
-from sidelight.stream.contrast import BLOCK, Contrast, contrast
 from sidelight.stream.records import KEPT_TRACES, Reply, Trace, stored
 
 CHECK = Check(

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from sidelight.stats.rank_sum import Block, rank_sum_p
 from sidelight.stream.analysis import length_fit
-from sidelight.stream.rank_sum import Block, rank_sum_p
 from sidelight.stream.records import Reply, Trace
 
 _STEP_S = 0.005

@@ -14,8 +14,8 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.kernel_ridge import KernelRidge
 from sklearn.metrics import average_precision_score, roc_auc_score
 
+from sidelight.stats.rank_sum import Block, rank_sum_p
 from sidelight.stream.analysis.features import Vector, response_features, size_phrases
-from sidelight.stream.rank_sum import Block, rank_sum_p
 from sidelight.stream.records import Trace
 
 Features = Callable[[Trace], Vector]

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import special, stats
 
-from sidelight.stream.rank_sum import Block, rank_sum_p
+from sidelight.stats.rank_sum import Block, rank_sum_p
 from sidelight.stream.records import Reply
 
 Integers = NDArray[np.int64]

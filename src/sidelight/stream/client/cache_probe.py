@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from sidelight.stats import Plan
+from sidelight.stats.one_sided import Contrast, contrast
 from sidelight.stream.client import prompts
 from sidelight.stream.client.endpoint import Endpoint, Rejected, Tenant
-from sidelight.stream.contrast import Contrast, contrast
 from sidelight.stream.records import Reply
 
 PREFIX_WORDS = tuple(round(32 * 1.5**step) for step in range(11))

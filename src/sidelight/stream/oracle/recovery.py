@@ -7,7 +7,7 @@ import numpy as np
 from scipy.stats import binom
 
 from sidelight.stats import Comparison, MinEffect, Plan
-from sidelight.stream.contrast import contrast
+from sidelight.stats.one_sided import contrast
 from sidelight.stream.oracle.probes import Prober, latency
 from sidelight.stream.oracle.routes import ALPHABET, CANARY_TOKENS, Route
 from sidelight.stream.oracle.search import Evidence, Recovery, search, sweep

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from sidelight.stats import MinEffect, Plan
-from sidelight.stream.contrast import contrast
-from sidelight.stream.rank_sum import rank_sum_p
+from sidelight.stats.one_sided import contrast
+from sidelight.stats.rank_sum import rank_sum_p
 
 BLOCKS = st.lists(st.tuples(st.integers(0, 4), st.booleans()), min_size=1, max_size=6)
 

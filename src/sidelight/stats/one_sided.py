@@ -12,7 +12,7 @@ from functools import cached_property, reduce
 import numpy as np
 
 from sidelight.stats import Comparison, MinEffect, Plan
-from sidelight.stream.rank_sum import rank_sum_p, subset_sums
+from sidelight.stats.rank_sum import rank_sum_p, subset_sums
 
 BLOCK = 16
 """Each run of this many samples holds half of each class, shuffled."""
