@@ -2,12 +2,10 @@
 
 import hashlib
 import json
-import math
 import os
 import platform
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
@@ -19,7 +17,6 @@ from sidelight import __version__
 from sidelight.errors import SidelightError
 from sidelight.files.disk import MIB
 from sidelight.files.versions import read_json, refuse_newer, validated
-from sidelight.stats import Comparison
 
 SCHEMA = 1
 
@@ -129,47 +126,6 @@ class Result(_Record):
             raise SidelightError(f'{path}: not a Sidelight result: it has no "schema" number')
         refuse_newer(path, "schema", version, SCHEMA)
         return validated(cls, stored, path)
-
-
-@dataclass(frozen=True)
-class Check:
-    """A question that Sidelight asks, with the defaults of its findings."""
-
-    name: str
-    question: str
-    observer: Observer
-    severity: Severity
-    fix: str
-    evidence: Evidence = "measured"
-
-    def finding(self, verdict: Verdict, summary: str, **fields: Any) -> Finding:
-        """A finding of this check. Only a leak has a severity above `info`, and a fix."""
-        leak = verdict == "leak"
-        defaults: dict[str, Any] = {
-            "severity": self.severity if leak else "info",
-            "fix": self.fix if leak else "",
-            "observer": self.observer,
-            "evidence": self.evidence,
-        }
-        return Finding(check=self.name, verdict=verdict, summary=summary, **(defaults | fields))
-
-    def compared(
-        self, comparison: Comparison, summary: str, *, unit: str = "s", **fields: Any
-    ) -> Finding:
-        """The finding that takes its verdict, figures and samples from one comparison."""
-        figures = {
-            "p_value": comparison.p_value,
-            "effect": Quantity(value=abs(comparison.effect), unit=unit),
-            "detectable": Quantity(value=comparison.detectable, unit=unit)
-            if math.isfinite(comparison.detectable)
-            else None,
-            "samples": comparison.samples,
-            "raw": comparison.raw(),
-        }
-        return self.finding(comparison.verdict, summary, **(figures | fields))
-
-    def skipped(self, reason: str, **fields: Any) -> Finding:
-        return self.finding("skipped", reason, **fields)
 
 
 def _finding_id(target: Target, check: str) -> str:

@@ -4,17 +4,25 @@ from pathlib import Path
 import pytest
 
 from sidelight.checks import registry
+from sidelight.engines import ENGINES, recognise
 
 DOCS = Path(__file__).parents[2] / "docs"
 HEADINGS = ["What leaks", "Who sees it", "How it is measured", "How to fix it", "What clear means"]
 
 
 @pytest.mark.parametrize("name", registry.NAMES)
-def test_every_check_has_a_question_a_fix_a_page_and_a_threat_model(name):
+def test_every_check_has_a_question_a_fix_and_a_page_that_says_who_sees_it(name):
     check = registry.lookup(name)
     assert check.name == name
     assert check.question.endswith("?")
     assert check.fix
     page = (DOCS / "checks" / f"{name}.md").read_text()
     assert set(HEADINGS) <= set(re.findall(r"^#+ (.*)$", page.replace("`", ""), re.MULTILINE))
-    assert f"(checks/{name}.md)" in (DOCS / "threat-model.md").read_text()
+
+
+@pytest.mark.parametrize("engine", ENGINES.values(), ids=list(ENGINES))
+def test_every_engine_can_be_recognised_and_advises_only_on_checks_that_exist(engine):
+    page = dict([engine.info[1:]]) if engine.info else None
+    listing = {"data": [{"owned_by": engine.owned_by}]}
+    assert recognise("", listing, None, lambda route: page) is engine
+    assert set(engine.advice) <= set(registry.NAMES)

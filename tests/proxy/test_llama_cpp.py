@@ -4,9 +4,9 @@ import httpx
 import openai
 import pytest
 
+from sidelight.engines import ENGINES
 from sidelight.lab import LabSettings
 from sidelight.proxy import launch
-from sidelight.proxy.policy.engine_finder import ENGINES
 from tests.lab.engines import running
 from tests.proxy.mock_upstream import QUICK
 
@@ -46,7 +46,7 @@ def test_turning_the_cache_off_works_on_every_route_that_is_open(engine, path):
 
     cached_tokens(True)
     assert cached_tokens(True) > 0 == cached_tokens(False)
-    assert path not in ENGINES["llama-cpp"].unsafe_paths
+    assert path not in ENGINES["llama.cpp"].unsafe_paths
 
 
 def test_the_answer_is_the_same_and_its_counters_are_gone(engine, front):

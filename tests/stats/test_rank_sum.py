@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from sidelight.stats import MinEffect, Plan
-from sidelight.stats.one_sided import contrast
-from sidelight.stats.rank_sum import rank_sum_p
+from sidelight.stats.live import is_larger
+from sidelight.stats.rank_sum import rank_sum
 
 BLOCKS = st.lists(st.tuples(st.integers(0, 4), st.booleans()), min_size=1, max_size=6)
 
@@ -24,7 +24,8 @@ def by_enumeration(blocks):
 @given(st.lists(BLOCKS, min_size=1, max_size=2))
 def test_the_p_value_is_the_share_of_all_shuffles(rows):
     blocks = [tuple(map(np.array, zip(*block, strict=True))) for block in rows]
-    assert rank_sum_p(blocks) == pytest.approx(by_enumeration(blocks))
+    mirrored = [(-values, marked) for values, marked in blocks]
+    assert rank_sum(blocks) == pytest.approx((by_enumeration(blocks), by_enumeration(mirrored)))
 
 
 def run(rng, shift, plan):
@@ -34,7 +35,7 @@ def run(rng, shift, plan):
     def noise():
         return rng.lognormal(0, 0.5) + next(steps) / 100
 
-    return contrast(noise, lambda: noise() + shift, plan=plan, rng=rng)
+    return is_larger(lambda is_b: noise() + shift * is_b, plan=plan, max_samples=64, rng=rng)
 
 
 def test_stopping_early_keeps_the_false_alarm_rate():

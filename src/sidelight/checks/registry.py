@@ -1,27 +1,36 @@
-"""Every check. The module of the same name defines its `CHECK`."""
+"""Every check, a line each: the folder of its audit, and its file, which defines `CHECK`."""
 
 from importlib import import_module
+from types import ModuleType
 
-from sidelight.findings import Check
+from sidelight.checks.check import Check
 
-NAMES = (
-    "timings",
-    "sampler-timing",
-    "sampler-trace",
-    "sampler-cache",
-    "nucleus-fingerprint",
-    "token-length",
-    "speculation-bursts",
-    "draft-oracle",
-    "prompt-cache",
-    "topic",
-    "counters",
-    "gemm-shape",
+# An audit runs its checks in this order, so that a small budget or a Ctrl-C leaves findings.
+_MODULES = (
+    "timings.timings",
+    "sampler.sampler_timing",
+    "sampler.sampler_trace",
+    "sampler.sampler_cache",
+    "sampler.nucleus_fingerprint",
+    "endpoint.counters",
+    "endpoint.token_length",
+    "endpoint.speculation_bursts",
+    "endpoint.prompt_cache",
+    "endpoint.topic",
+    "endpoint.draft_oracle",
+    "model.gemm_shape",
 )
+NAMES = {path.partition(".")[2].replace("_", "-"): path for path in _MODULES}
 
 
 def lookup(name: str) -> Check:
-    audit = {"timings": "timings", "gemm": "model", "sampler": "sampler", "nucleus": "sampler"}
-    folder = audit.get(name.partition("-")[0], "endpoint")
-    check: Check = import_module(f"sidelight.checks.{folder}.{name.replace('-', '_')}").CHECK
+    check: Check = _module(name).CHECK
     return check
+
+
+def of_audit(folder: str) -> dict[str, ModuleType]:
+    return {name: _module(name) for name, path in NAMES.items() if path.startswith(f"{folder}.")}
+
+
+def _module(name: str) -> ModuleType:
+    return import_module(f"sidelight.checks.{NAMES[name]}")

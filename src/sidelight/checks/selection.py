@@ -1,20 +1,18 @@
-"""Which of a command's checks to run, and to which of them --min-effect applies."""
+"""Which of an audit's checks to run, and to which of them --min-effect applies."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from sidelight.checks import registry
 from sidelight.errors import SidelightError
 from sidelight.stats import Plan
 
-_IN_SECONDS = ("prompt-cache", "draft-oracle")
 
-
-def selected(
-    named: Sequence[str] | None, available: Sequence[str], default: Sequence[str]
-) -> list[str]:
-    """The named checks, once each and in the order of `available`; or else the default."""
+def selected(named: Sequence[str] | None, offered: Iterable[str]) -> list[str]:
+    """The named checks, once each and in the order offered; or else those that run by default."""
+    available = list(offered)
     if named is None:
-        return list(default)
+        return [name for name in available if registry.lookup(name).by_default]
     wanted = {name.strip().lower().replace("_", "-") for name in named} - {""}
     if not wanted or (unknown := wanted - set(available)):
         problem = f'"{min(unknown)}" is not a check here' if wanted else "no check is named"
@@ -23,8 +21,13 @@ def selected(
 
 
 def plan_for(name: str, names: Sequence[str], plan: Plan) -> Plan:
-    """One amount cannot be seconds, bits and shares at once: for several checks, it is seconds."""
-    return plan if len(names) == 1 or name in _IN_SECONDS else replace(plan, min_effect=None)
+    """One amount cannot be seconds and bits at once: for several checks, it is seconds."""
+    applies = {
+        "seconds": True,
+        "shares": plan.min_effect is not None and plan.min_effect.relative,
+        "its own unit": len(names) == 1,
+    }[registry.lookup(name).effect_in]
+    return plan if applies else replace(plan, min_effect=None)
 
 
 def min_effect_warnings(names: Sequence[str], plan: Plan) -> list[str]:

@@ -5,6 +5,8 @@ from typing import Annotated, Any
 
 import typer
 
+from sidelight.engines import ENGINES
+
 
 class ProfileName(StrEnum):
     BALANCED = "balanced"
@@ -12,15 +14,9 @@ class ProfileName(StrEnum):
     OFF = "off"
 
 
-class EngineName(StrEnum):
-    AUTO = "auto"
-    LLAMA_CPP = "llama-cpp"
-    VLLM = "vllm"
-    SGLANG = "sglang"
-    TENSORRT_LLM = "tensorrt-llm"
-    OLLAMA = "ollama"
-    BUILTIN = "builtin"
-    PLAIN = "plain"
+EngineName = StrEnum(  # type: ignore[misc]
+    "EngineName", ["auto", *(engine.flag for engine in ENGINES.values()), "plain"]
+)
 
 
 def _in(panel: str, meaning: str, metavar: str | None = None, **limits: Any) -> Any:
@@ -49,7 +45,7 @@ def command(
     ] = None,
     engine: Annotated[
         EngineName, _in("Tenants", "Whose cache isolation to request; plain requests none.")
-    ] = EngineName.AUTO,
+    ] = EngineName["auto"],
     tenant_header: Annotated[
         str | None, _in("Tenants", "A header, set by your gateway, that names the tenant.", "NAME")
     ] = None,

@@ -72,7 +72,7 @@ class Relay:
             raise Refusal(400, "invalid_json", "the request's body is not a JSON object")
         engine = await self.engines.find([h for h in incoming.headers if h[0] in KEY_HEADERS])
         if incoming.path in engine.unsafe_paths and not incoming.opened:
-            message = f"this route cannot be isolated on {engine.name} (see --open-route)"
+            message = f"this route cannot be isolated on {engine.flag} (see --open-route)"
             raise Refusal(403, "route_closed", message)
         if self._settings.alerts and self._alerts.sweep(
             tenant.label, sketch(request), time.monotonic()

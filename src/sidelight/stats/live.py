@@ -1,13 +1,60 @@
 """Measuring two classes in random order until the answer is known."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from sidelight.stats.comparison import DEFAULT_MIN_EFFECT, Comparison
+from sidelight.stats.one_sided import BLOCK, OneSided
 from sidelight.stats.plan import Plan
 from sidelight.stats.ranks import Labels
+
+T = TypeVar("T")
+
+NEAR_MISS = 0.02
+
+
+def looks_up_to(first: int, most: int) -> list[int]:
+    """Sample sizes that double. They are fixed beforehand and each has an equal share of alpha,
+    so stopping at any of them keeps the false-alarm rate."""
+    looks = [min(first, most)]
+    while looks[-1] < most:
+        looks.append(min(2 * looks[-1], most))
+    return looks
+
+
+def growing(
+    measure: Callable[[Labels], Sequence[T]], draw: Callable[[int], Labels], looks: Sequence[int]
+) -> Iterator[tuple[list[T], Labels]]:
+    """All the observations so far and their labels, at each look that the caller waits for."""
+    taken: list[T] = []
+    is_b = np.empty(0, dtype=np.bool_)
+    for look in looks:
+        labels = draw(look - len(taken))
+        taken, is_b = [*taken, *measure(labels)], np.concatenate([is_b, labels])
+        yield taken, is_b
+
+
+def in_blocks(
+    take: Callable[[bool], T], looks: Sequence[int], rng: np.random.Generator
+) -> Iterator[tuple[list[T], Labels]]:
+    """`growing` for a `OneSided` comparison: each block holds half of each class, shuffled."""
+    return growing(
+        lambda labels: [take(label) for label in labels.tolist()],
+        lambda count: np.concatenate(
+            [rng.permutation(BLOCK) < BLOCK // 2 for _ in range(count // BLOCK)]
+        ),
+        looks,
+    )
+
+
+def is_settled(found: Comparison) -> bool:
+    """A near miss earns the next look, even where it is smaller than the minimum effect."""
+    return found.verdict == "leak" or (
+        found.verdict == "clear" and found.p_value >= min(1.0, NEAR_MISS * found.looks)
+    )
 
 
 def compare_live(
@@ -21,28 +68,24 @@ def compare_live(
     """Call `measure` on batches of labels, for one value a label, until there is a verdict.
 
     Each label is a fair coin, so at every look all orders of the labels are equally likely and
-    the tests are exact. The looks double from `first_look` and are fixed beforehand; each has an
-    equal share of alpha, so stopping at any of them keeps the false-alarm rate.
+    the tests are exact. The looks double from `first_look`.
     """
     if first_look < 1 or max_samples < 1:
         raise ValueError("first_look and max_samples must be at least 1")
-    rng = rng or plan.rng("labels")
-    looks = [min(first_look, max_samples)]
-    while looks[-1] < max_samples:
-        looks.append(min(2 * looks[-1], max_samples))
-    values, is_b = np.empty(0), np.empty(0, dtype=np.bool_)
-    for look in looks:
-        labels = rng.random(look - len(values)) < 0.5
+    coin, looks = rng or plan.rng("labels"), looks_up_to(first_look, max_samples)
+
+    def checked(labels: Labels) -> Sequence[float]:
         measured = np.asarray(measure(labels), dtype=np.float64)
         if measured.shape != labels.shape or not np.isfinite(measured).all():
             raise ValueError("measure must return one finite value for each label")
-        values, is_b = np.concatenate([values, measured]), np.concatenate([is_b, labels])
-        comparison = Comparison(
-            values, is_b, plan.alpha, plan.min_effect or DEFAULT_MIN_EFFECT, looks=len(looks)
-        )
-        if comparison.verdict != "inconclusive":
+        return list(measured.tolist())
+
+    least = plan.min_effect or DEFAULT_MIN_EFFECT
+    for values, is_b in growing(checked, lambda count: coin.random(count) < 0.5, looks):
+        found = Comparison(np.array(values), is_b, plan.alpha, least, looks=len(looks))
+        if is_settled(found):
             break
-    return comparison
+    return found
 
 
 def interleave(
@@ -62,3 +105,15 @@ def interleave(
         max_samples=max_samples,
         rng=rng,
     )
+
+
+def is_larger(
+    take: Callable[[bool], float], *, plan: Plan, max_samples: int, rng: np.random.Generator
+) -> OneSided:
+    """Measure until `take(True)` is shown the larger, or any gap that matters is ruled out."""
+    looks, least = looks_up_to(BLOCK, max_samples), plan.min_effect or DEFAULT_MIN_EFFECT
+    for values, is_b in in_blocks(take, looks, rng):
+        found = OneSided(np.array(values, np.float64), is_b, plan.alpha, least, looks=len(looks))
+        if is_settled(found):
+            break
+    return found

@@ -45,3 +45,8 @@ class Plan:
         return np.random.default_rng(
             np.random.SeedSequence(self.seed, spawn_key=tuple(purpose.encode()))
         )
+
+
+def least_effect(plan: Plan, default: MinEffect, whole: float) -> float:
+    """The effect that a `clear` must rule out, where a share is a share of `whole`."""
+    return (plan.min_effect or default).at(whole)

@@ -1,52 +1,78 @@
-"""The one-sided rank-sum test within blocks, exact at the few samples that live requests allow."""
+"""Wilcoxon's rank sum within blocks: exact at the few samples that live requests allow."""
 
+import math
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy import special, stats
 
 Block = tuple[NDArray[np.float64], NDArray[np.bool_]]
-"""Values, and which of them belong to the class that is expected to be larger."""
+"""Values, and a mark on those of one class."""
 
 _BLOCK_LIMIT = 48
 _EXACT_LIMIT = 600
+_MOST_TIED = 0.25
 
 
-def rank_sum_p(blocks: Iterable[Block]) -> float:
-    """How often shuffling the marks within each block ranks the marked values as high."""
+class Tails(NamedTuple):
+    """How often shuffling the marks within each block ranks the marked values as high, or low."""
+
+    higher: float
+    lower: float
+
+    @property
+    def either(self) -> float:
+        return min(1.0, 2 * min(self))
+
+
+def rank_sum(blocks: Iterable[Block]) -> Tails:
+    """The normal tail lies above the true one, unless a few values hold most of the data."""
     mixed = [(values, marked) for values, marked in blocks if 0 < marked.sum() < len(marked)]
-    if sum(len(values) for values, _ in mixed) > _EXACT_LIMIT:
-        return _normal_tail(mixed)
+    too_many = sum(len(values) for values, _ in mixed) > _EXACT_LIMIT
+    if too_many or (mixed and all(len(v) > _BLOCK_LIMIT and not is_tied(v) for v, _ in mixed)):
+        return _normal_tails(mixed)
     observed, null = 0, np.ones(1)
     for values, marked in mixed:
         parts = -(-len(values) // _BLOCK_LIMIT)
         for part in range(parts):  # strided, so that sorted input keeps both classes in each part
             ranks = (2 * stats.rankdata(values[part::parts])).astype(int)  # ties make halves
-            chosen = marked[part::parts]
-            lowest = int(np.sort(ranks)[: chosen.sum()].sum())
-            observed += int(ranks[chosen].sum()) - lowest
-            sums = subset_sums(ranks.tolist(), int(chosen.sum()))
-            null = np.convolve(null, np.trim_zeros(sums[lowest:], "b"))
-    return min(1.0, float(null[observed:].sum()))
+            chosen, ordered = marked[part::parts], tuple(sorted(ranks.tolist()))
+            size = int(chosen.sum())
+            observed += int(ranks[chosen].sum()) - sum(ordered[:size])
+            null = np.convolve(null, subset_sums(ordered, size))
+    return Tails(
+        min(1.0, float(null[observed:].sum())), min(1.0, float(null[: observed + 1].sum()))
+    )
 
 
-def subset_sums(ranks: Sequence[int], size: int) -> NDArray[np.float64]:
-    """The probability of each total, over all subsets of `size` ranks."""
-    ways = np.zeros((size + 1, sum(sorted(ranks)[len(ranks) - size :]) + 1))
+def is_tied(values: NDArray[np.float64]) -> bool:
+    return bool(np.unique(values, return_counts=True)[1].max() > _MOST_TIED * len(values))
+
+
+@lru_cache(maxsize=256)
+def subset_sums(ranks: tuple[int, ...], size: int) -> NDArray[np.float64]:
+    """Over all subsets of `size` of the sorted ranks, the chance of each total from the least."""
+    ways = np.zeros((size + 1, sum(ranks[len(ranks) - size :]) + 1))
     ways[0, 0] = 1
     for rank in ranks:
         width = max(0, ways.shape[1] - rank)
         ways[1:, rank:] = ways[1:, rank:] + ways[:-1, :width]
-    probabilities: NDArray[np.float64] = ways[size] / ways[size].sum()
+    probabilities: NDArray[np.float64] = ways[size, sum(ranks[:size]) :] / ways[size].sum()
     return probabilities
 
 
-def _normal_tail(blocks: Sequence[Block]) -> float:
+def _normal_tails(blocks: Sequence[Block]) -> Tails:
     excess = variance = 0.0
     for values, marked in blocks:
         n, m = len(values), int(marked.sum())
         centred = stats.rankdata(values) / (n + 1) - 0.5
         excess += centred[marked].sum()
         variance += m * (n - m) / (n * (n - 1)) * float(centred @ centred)
-    return float(special.ndtr(-excess / np.sqrt(variance))) if variance else 1.0
+    if not variance:
+        return Tails(1.0, 1.0)
+    half_step = 0.5 / (max(len(values) for values, _ in blocks) + 1)
+    reach = (np.array([-excess, excess]) + half_step) / math.sqrt(variance)
+    return Tails(*special.ndtr(reach).tolist())

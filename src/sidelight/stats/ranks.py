@@ -10,6 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import ndimage, special, stats
 
+from sidelight.stats.rank_sum import is_tied, rank_sum
+
 Values = NDArray[np.float64]
 Labels = NDArray[np.bool_]
 
@@ -25,7 +27,6 @@ _BANDS = [
 ]
 _BAND_WEIGHT = (1 - SHIFT_WEIGHT) / (len(_BANDS) + 2)
 _DRIFT_WINDOW = 31
-_MOST_TIED = 0.25
 _QUANTILE_GRID = 400
 
 
@@ -47,22 +48,12 @@ def p_values(values: Values, is_b: Labels) -> dict[str, float]:
     """Two-sided p-values, each divided by its weight, so that the smallest is itself a p-value."""
     _, level, ties = np.unique(values, return_inverse=True, return_counts=True)
     b_ties = np.bincount(level[is_b], minlength=len(ties))
+    # Where a few values hold most of the data, the band counts, which are exact, decide alone.
+    shifted = 1.0 if is_tied(values) else rank_sum([(values, is_b)]).either
     return {
-        "shift": min(1.0, _rank_sum(ties, b_ties) / SHIFT_WEIGHT),
+        "shift": min(1.0, shifted / SHIFT_WEIGHT),
         "shape": min(1.0, _band_counts(ties, b_ties) / _BAND_WEIGHT),
     }
-
-
-def _rank_sum(ties: NDArray[np.intp], b_ties: NDArray[np.intp]) -> float:
-    n, n_b = int(ties.sum()), int(b_ties.sum())
-    # The normal tail lies above the rank sum's own unless a few values hold most of the data.
-    # Then the band counts, which are exact, decide alone.
-    if ties.max() > _MOST_TIED * n:
-        return 1.0
-    centred_ranks = np.cumsum(ties) - ties / 2 - n / 2
-    variance = n_b * (n - n_b) / (n * (n - 1)) * float(ties @ centred_ranks**2)
-    excess = max(0.0, abs(float(b_ties @ centred_ranks)) - 0.5)
-    return float(2 * special.ndtr(-excess / math.sqrt(variance)))
 
 
 def _band_counts(ties: NDArray[np.intp], b_ties: NDArray[np.intp]) -> float:

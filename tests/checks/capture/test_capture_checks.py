@@ -7,9 +7,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from sidelight.checks.endpoint.speculation_bursts import speculation_bursts_in_capture
-from sidelight.checks.endpoint.token_length import token_length_in_capture
-from sidelight.checks.endpoint.topic import topic_in_capture
+from sidelight.checks.endpoint.speculation_bursts import (
+    run_on_capture as speculation_bursts_in_capture,
+)
+from sidelight.checks.endpoint.token_length import run_on_capture as token_length_in_capture
+from sidelight.checks.endpoint.topic import run_on_capture as topic_in_capture
 from sidelight.stats import Plan
 from sidelight.stream.capture.reader import read_captures
 from sidelight.stream.records import Trace

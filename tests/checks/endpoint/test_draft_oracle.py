@@ -5,7 +5,9 @@ import json
 import numpy as np
 import pytest
 
-from sidelight.checks.endpoint.draft_oracle import REQUESTS, draft_oracle
+from sidelight.checks.endpoint.draft_oracle import REQUESTS
+from sidelight.checks.endpoint.draft_oracle import run as draft_oracle
+from sidelight.engines import ENGINES
 from sidelight.findings import Result, Target
 from sidelight.lab import LabSettings
 from sidelight.lab.builtin.decoding import Decoder
@@ -28,7 +30,7 @@ def shared(first, second):
 class SimulatedEndpoint:
     """Characters are tokens, and each pass or uncached prompt token moves the clock."""
 
-    engine, api = "llama.cpp", "chat"
+    engine, api = ENGINES["llama.cpp"], "chat"
 
     def __init__(
         self,

@@ -5,10 +5,10 @@ import json
 import httpx
 import pytest
 
+from sidelight.engines import ENGINES
 from sidelight.protocols import sse
 from sidelight.protocols.counters import remove_counters
 from sidelight.proxy.launch import running
-from sidelight.proxy.policy.engine_finder import ENGINES
 from sidelight.proxy.policy.routes import Routes
 from sidelight.proxy.policy.tenants import cap_draft_window, identify
 from tests.proxy.mock_upstream import QUICK, MockUpstream, Script, chat, read_frames, send_raw
@@ -78,7 +78,7 @@ def test_each_engine_gets_the_isolation_that_it_honours(server, fields, messages
         assert forwarded(upstream, proxy, cache_prompt=True).keys() == fields
         assert ask(proxy, path="/v1/messages").status_code == messages
         assert ask(proxy, path="/completions").status_code == (403 if "name" in server else 200)
-        assert (ENGINES["ollama"].warning in proxy.log()) == (not fields)
+        assert (ENGINES["ollama"].proxy_warning in proxy.log()) == (not fields)
 
 
 def test_a_trusted_header_names_the_tenant_and_the_draft_cap_is_sent(upstream):

@@ -3,18 +3,16 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from sidelight.checks.endpoint.speculation_bursts import speculation_bursts_in_capture
-from sidelight.checks.endpoint.token_length import token_length_in_capture
-from sidelight.checks.endpoint.topic import topic_in_capture
+from sidelight.checks import registry
 from sidelight.checks.selection import min_effect_warnings, plan_for, selected
 from sidelight.findings import Result, Target
 from sidelight.stats import Plan
 from sidelight.stream.capture.reader import read_captures
 
 _ANALYSES = {
-    "token-length": token_length_in_capture,
-    "speculation-bursts": speculation_bursts_in_capture,
-    "topic": topic_in_capture,
+    name: check.run_on_capture
+    for name, check in registry.of_audit("endpoint").items()
+    if hasattr(check, "run_on_capture")
 }
 
 
@@ -25,7 +23,7 @@ def audit_capture(
     *,
     classes_from_folders: bool = False,
 ) -> Result:
-    names = selected(checks, list(_ANALYSES), list(_ANALYSES))
+    names = list(_ANALYSES) if checks is None else selected(checks, _ANALYSES)
     capture = read_captures(paths, classes_from_folders=classes_from_folders)
     shared = plan.share(len(names))
     return Result.of(

@@ -2,10 +2,10 @@
 
 import contextlib
 
+from sidelight.checks.check import Check
 from sidelight.errors import SidelightError
-from sidelight.findings import Check, Finding, Quantity, Severity
+from sidelight.findings import Finding, Quantity, Severity
 from sidelight.stats import Plan
-from sidelight.stream.advice import fix_for
 from sidelight.stream.client import counter_fields, prompts
 from sidelight.stream.client.budget import BudgetSpent
 from sidelight.stream.client.cache_probe import fresh_prefix
@@ -19,7 +19,10 @@ CHECK = Check(
     question="Do response fields or status routes state what the cache and the drafter did?",
     observer="tenant",
     severity="medium",
-    fix=fix_for("counters"),
+    fix="Remove these fields and close these routes at your gateway, or put `sidelight proxy` in "
+    "front.",
+    proxy_closes_it=True,
+    pictures=("stated_figures",),
 )
 
 _TOKENS = 10
@@ -32,7 +35,7 @@ def cost(workload: Workload) -> Cost:
     return Cost(answers + (_ROUNDS + 1) * len(STATUS_ROUTES), answers * 110, answers * _TOKENS)
 
 
-def counters(endpoint: Endpoint, plan: Plan, workload: Workload) -> Finding:
+def run(endpoint: Endpoint, plan: Plan, workload: Workload) -> Finding:
     """Use the server under one key, and read what it then tells the other."""
     rng = plan.rng(CHECK.name)
     watcher: Tenant = "other" if endpoint.has_other_key else "first"

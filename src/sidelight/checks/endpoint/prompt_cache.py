@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from sidelight.checks.check import Check
 from sidelight.errors import SidelightError
-from sidelight.findings import Check, Finding, seconds
+from sidelight.findings import Finding, seconds
 from sidelight.stats import MinEffect, Plan
-from sidelight.stats.one_sided import Contrast
-from sidelight.stream.advice import fix_for
+from sidelight.stats.one_sided import OneSided
 from sidelight.stream.client.budget import BudgetSpent
 from sidelight.stream.client.cache_probe import (
     CALIBRATION_REQUESTS,
@@ -27,7 +27,9 @@ CHECK = Check(
     question="Does one key's prompt speed up another key's?",
     observer="tenant",
     severity="high",
-    fix=fix_for("prompt-cache"),
+    fix="Give each tenant its own cache or turn caching off, or put `sidelight proxy` in front.",
+    proxy_closes_it=True,
+    effect_in="seconds",
 )
 
 MIN_SAVING_S = 0.02
@@ -42,7 +44,7 @@ def cost(workload: Workload) -> Cost:
     return Cost(requests, requests * (PREFIX_WORDS[-1] + 10), requests)
 
 
-def prompt_cache(endpoint: Endpoint, plan: Plan, workload: Workload) -> Finding:
+def run(endpoint: Endpoint, plan: Plan, workload: Workload) -> Finding:
     """Does a prefix sent under one key answer sooner under another?"""
     rng = plan.rng(CHECK.name)
     prefix = choose_prefix(endpoint, workload.prefix_cost_s, rng)
@@ -95,7 +97,7 @@ def _detail_samples(workload: Workload) -> int:
 def _add_details(details: dict[str, Any], probe: CacheProbe, plan: Plan, samples: int) -> None:
     """What explains the verdict and points to the fix. None of it changes the verdict."""
 
-    def add(name: str, words: dict[str, str], run: Callable[[], Contrast]) -> None:
+    def add(name: str, words: dict[str, str], run: Callable[[], OneSided]) -> None:
         try:
             details[name] = _outcome(run(), words)
         except BudgetSpent:
@@ -112,7 +114,7 @@ def _add_details(details: dict[str, Any], probe: CacheProbe, plan: Plan, samples
         salts = [{"cache_salt": secrets.token_hex(16)} for _ in range(2)]
         add("cache_salt", _SALT, lambda: probe.compare("first", plan, samples, *salts))
     unshared = _result(details, "across_keys") in ("no hits", "inconclusive")
-    if probe.endpoint.engine == "llama.cpp" and unshared:
+    if probe.endpoint.engine and probe.endpoint.engine.takes_cache_off and unshared:
         asks = {"cache_prompt": True}
         add("with_cache_prompt", _HITS, lambda: probe.compare("other", plan, samples, None, asks))
 
@@ -121,7 +123,7 @@ def _result(details: dict[str, Any], name: str) -> str | None:
     return str(details[name]["result"]) if name in details else None
 
 
-def _outcome(found: Contrast, words: dict[str, str]) -> dict[str, Any]:
+def _outcome(found: OneSided, words: dict[str, str]) -> dict[str, Any]:
     return {
         "result": words[found.verdict],
         "hit_s": float(np.median(found.a)),
@@ -132,7 +134,7 @@ def _outcome(found: Contrast, words: dict[str, str]) -> dict[str, Any]:
     }
 
 
-def _summary(found: Contrast, two_keys: bool) -> str:
+def _summary(found: OneSided, two_keys: bool) -> str:
     if found.verdict == "leak":
         return f"One key's prompt answers {seconds(found.effect)} sooner for another key."
     if math.isinf(found.detectable):

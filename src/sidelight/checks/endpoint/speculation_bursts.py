@@ -3,17 +3,19 @@
 import math
 import statistics
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
 from scipy import stats
 
+from sidelight.checks.check import Check
 from sidelight.errors import SidelightError
-from sidelight.findings import Check, Finding, Quantity
+from sidelight.findings import Finding, Quantity
 from sidelight.stats import MinEffect, Plan
-from sidelight.stats.one_sided import BLOCK, Contrast, contrast
-from sidelight.stream.advice import fix_for
+from sidelight.stats.live import is_larger
+from sidelight.stats.one_sided import BLOCK, OneSided
+from sidelight.stats.plan import least_effect
 from sidelight.stream.analysis import length_fit
 from sidelight.stream.analysis.bursts import (
     Bursts,
@@ -33,10 +35,12 @@ CHECK = Check(
     question="Do arrival times show how many draft tokens were accepted?",
     observer="network",
     severity="medium",
-    fix=fix_for("speculation-bursts"),
+    fix="Turn speculative decoding off, or put `sidelight proxy` in front to keep its speed.",
+    proxy_closes_it=True,
+    pictures=("bursts", "run_lengths"),
 )
 
-MIN_SHARE = 0.2
+MIN_SHARE = MinEffect(0.2)
 _UNIT = "of tokens"
 _HOT = 1.8
 _FEWEST_WORDS = 4
@@ -52,7 +56,7 @@ def cost(workload: Workload) -> Cost:
     return Cost(tested + asked, tested * (30 + 2 * workload.answer_tokens) + asked * 20, answered)
 
 
-def speculation_bursts(endpoint: Endpoint, plan: Plan, workload: Workload) -> Finding:
+def run(endpoint: Endpoint, plan: Plan, workload: Workload) -> Finding:
     """Do answers that are easy to draft arrive in longer runs than answers that are not?
 
     Buffers and busy machines bunch both kinds alike, so only speculation sets them apart. Where
@@ -92,7 +96,7 @@ def speculation_bursts(endpoint: Endpoint, plan: Plan, workload: Workload) -> Fi
     return CHECK.compared(found, _summary(found) + remark, unit=_UNIT, details=details, raw=raw)
 
 
-def speculation_bursts_in_capture(traces: Sequence[Trace], plan: Plan) -> Finding:
+def run_on_capture(traces: Sequence[Trace], plan: Plan) -> Finding:
     """With no say in the prompts, ask only whether bursts save time."""
     readable = token_writes(traces)
     bursts = infer_bursts(readable)
@@ -108,7 +112,9 @@ def speculation_bursts_in_capture(traces: Sequence[Trace], plan: Plan) -> Findin
     if bursts.show_speculation(plan.alpha):
         return CHECK.finding("leak", _inferred_summary(bursts), **fields)
     bound = float(stats.beta.ppf(0.9, bursts.riders + 1, bursts.tokens - bursts.riders))
-    if bound <= _min_share(plan) and 2 * len(readable) >= sum(len(t) > 6 for t in traces):
+    if bound <= least_effect(plan, MIN_SHARE, 1.0) and 2 * len(readable) >= sum(
+        len(t) > 6 for t in traces
+    ):
         summary = f"Records arrive one at a time: bursts hold at most {bound:.1%} of them."
         return CHECK.finding(
             "clear", summary, detectable=Quantity(value=bound, unit=_UNIT), **fields
@@ -122,7 +128,7 @@ def speculation_bursts_in_capture(traces: Sequence[Trace], plan: Plan) -> Findin
 
 def _easy_against_hard(
     endpoint: Endpoint, plan: Plan, workload: Workload, rng: np.random.Generator
-) -> tuple[Contrast, list[Reply]]:
+) -> tuple[OneSided, list[Reply]]:
     tokens, hot = workload.answer_tokens, _HOT
     replies: list[Reply] = []
 
@@ -138,15 +144,15 @@ def _easy_against_hard(
             hot = 1.0
             return acceptance(prompts.unpredictable(rng), hot)
 
-    found = contrast(
-        hard,
-        lambda: acceptance(prompts.predictable(rng, tokens), 0.0),
-        plan=Plan(_CONTRAST_SHARE * plan.alpha, plan.seed, MinEffect(_min_share(plan))),
+    found = is_larger(
+        lambda easy: acceptance(prompts.predictable(rng, tokens), 0.0) if easy else hard(),
+        plan=Plan(
+            _CONTRAST_SHARE * plan.alpha, plan.seed, MinEffect(least_effect(plan, MIN_SHARE, 1.0))
+        ),
         max_samples=workload.max_samples,
-        resolution=1 / tokens,
         rng=rng,
     )
-    return found, replies
+    return replace(found, resolution=1 / tokens), replies
 
 
 def _figures(bursts: Bursts) -> dict[str, Any]:
@@ -163,10 +169,6 @@ def _inferred_summary(bursts: Bursts) -> str:
         f"{bursts.riders / bursts.tokens:.0%} of tokens arrive in runs that take less time than "
         "single tokens, as accepted drafts do. This is inferred from arrival times."
     )
-
-
-def _min_share(plan: Plan) -> float:
-    return plan.min_effect.at(1.0) if plan.min_effect else MIN_SHARE
 
 
 def _identification(
@@ -192,7 +194,7 @@ def _identification(
     }
 
 
-def _summary(found: Contrast) -> str:
+def _summary(found: OneSided) -> str:
     if found.verdict == "leak":
         return (
             f"The wire shows accepted drafts: {found.b.mean():.0%} of a predictable answer arrives "

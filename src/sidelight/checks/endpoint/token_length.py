@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 from scipy import stats
 
-from sidelight.findings import Check, Finding, Quantity, Verdict
-from sidelight.stats import Plan
-from sidelight.stream.advice import fix_for
+from sidelight.checks.check import Check
+from sidelight.findings import Finding, Quantity, Verdict
+from sidelight.stats import MinEffect, Plan
+from sidelight.stats.plan import least_effect
 from sidelight.stream.analysis import length_fit
 from sidelight.stream.analysis.lengths import (
     LengthLeak,
@@ -25,10 +26,12 @@ CHECK = Check(
     question="Do sizes on the wire follow token lengths?",
     observer="network",
     severity="high",
-    fix=fix_for("token-length"),
+    fix="No engine setting hides this: put `sidelight proxy` in front, which sends chunks of one "
+    "size on a fixed clock.",
+    pictures=("sizes_and_lengths",),
 )
 
-MIN_BITS = 0.5
+MIN_BITS = MinEffect(0.5)
 _MAX_ANSWERS = 24
 _FEWEST_TOKENS = 40
 
@@ -37,7 +40,7 @@ def cost(workload: Workload) -> Cost:
     return Cost(_MAX_ANSWERS, _MAX_ANSWERS * 25, _MAX_ANSWERS * _answer_tokens(workload))
 
 
-def token_length(endpoint: Endpoint, plan: Plan, workload: Workload) -> Finding:
+def run(endpoint: Endpoint, plan: Plan, workload: Workload) -> Finding:
     """Compare the size of each write with the length of the text that the client finds in it."""
     rng = plan.rng(CHECK.name)
     answers: list[Writes] = []
@@ -76,7 +79,7 @@ def token_length(endpoint: Endpoint, plan: Plan, workload: Workload) -> Finding:
     )
 
 
-def token_length_in_capture(traces: Sequence[Trace], plan: Plan) -> Finding:
+def run_on_capture(traces: Sequence[Trace], plan: Plan) -> Finding:
     """With no text to compare, ask whether the sizes look like a constant plus token lengths."""
     fits = [fit for fit in length_fit.fit_lengths(traces) if length_fit.is_covered(fit)]
     counts = length_fit.length_counts(fits)
@@ -125,7 +128,7 @@ def _bits(value: float) -> Quantity:
 
 
 def _without_leak(reach: float | None, plan: Plan) -> Verdict:
-    least = plan.min_effect.at(length_fit.NATURAL_BITS) if plan.min_effect else MIN_BITS
+    least = least_effect(plan, MIN_BITS, length_fit.NATURAL_BITS)
     return "clear" if reach is not None and reach <= least else "inconclusive"
 
 

@@ -3,9 +3,11 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from sidelight.findings import Check, Finding, Quantity, Verdict
-from sidelight.stats import Plan
-from sidelight.stream.advice import fix_for
+from sidelight.checks.check import Check
+from sidelight.checks.endpoint import token_length
+from sidelight.findings import Finding, Quantity, Verdict
+from sidelight.stats import MinEffect, Plan
+from sidelight.stats.plan import least_effect
 from sidelight.stream.client.endpoint import Endpoint
 from sidelight.stream.client.workload import Cost, Workload
 from sidelight.stream.records import Trace, stored
@@ -15,10 +17,12 @@ CHECK = Check(
     question="Do sizes and gaps tell two sets of prompts apart?",
     observer="network",
     severity="high",
-    fix=fix_for("topic"),
+    fix=token_length.CHECK.fix,
+    by_default=False,
+    pictures=("topic_scores", "topic_timelines"),
 )
 
-MIN_GAIN = 0.3
+MIN_GAIN = MinEffect(0.3)
 MIN_GROUPS = 5
 MAX_TRACES = 5000
 _UNIT = "AUPRC above chance"
@@ -30,7 +34,7 @@ def cost(workload: Workload) -> Cost:
     return Cost(len(asked), prompt_tokens, len(asked) * workload.natural_tokens)
 
 
-def topic(endpoint: Endpoint, plan: Plan, workload: Workload) -> Finding:
+def run(endpoint: Endpoint, plan: Plan, workload: Workload) -> Finding:
     """Ask every prompt once, in random order, and classify what the network saw."""
     asked = [(label, prompt) for label, prompts in workload.topics.items() for prompt in prompts]
     traces = []
@@ -38,10 +42,10 @@ def topic(endpoint: Endpoint, plan: Plan, workload: Workload) -> Finding:
         label, prompt = asked[index]
         reply = endpoint.generate(prompt, max_tokens=workload.natural_tokens, temperature=1.0)
         traces.append(reply.trace(label, group=str(index)))
-    return topic_in_capture(traces, plan)
+    return run_on_capture(traces, plan)
 
 
-def topic_in_capture(traces: Sequence[Trace], plan: Plan) -> Finding:
+def run_on_capture(traces: Sequence[Trace], plan: Plan) -> Finding:
     rng = plan.rng(CHECK.name)
     traces = [trace for trace in traces if trace.label is not None]
     labelled = len(traces)
@@ -61,7 +65,7 @@ def topic_in_capture(traces: Sequence[Trace], plan: Plan) -> Finding:
 
     found = separate(traces, rng)
     reach = found.detectable(plan.alpha)
-    least = plan.min_effect.at(1.0) if plan.min_effect else MIN_GAIN
+    least = least_effect(plan, MIN_GAIN, 1.0)
     low, high = found.interval
     score = (
         f'"{found.positive}" is picked out with AUPRC {found.auprc:.2f} (95% interval {low:.2f} to '

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from statistics import median
 from typing import Any
 
-from sidelight.findings import Check, Evidence, Finding, Quantity, Verdict
+from sidelight.checks.check import Check
+from sidelight.findings import Evidence, Finding, Quantity, Verdict
 from sidelight.gemm.model_tracing import TracedModel
 from sidelight.gemm.search.inference import Inference, infer, long_gaps
 from sidelight.gemm.search.priors import Priors
@@ -18,6 +19,7 @@ CHECK = Check(
     observer="co-resident",
     severity="medium",
     evidence="traced",
+    pictures=("ranges", "layers"),
     fix="Serve sidelight.gemm.harden(model, budget=...), or share no cache with other tenants.",
 )
 

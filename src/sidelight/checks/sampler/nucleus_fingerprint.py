@@ -10,8 +10,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import special, stats
 
+from sidelight.checks.check import Check
 from sidelight.checks.sampler import sampler_timing
-from sidelight.findings import Check, Finding, Quantity
+from sidelight.checks.sampler.session import Session
+from sidelight.findings import Finding, Quantity
 from sidelight.nucleus.index.shard import Shard
 from sidelight.nucleus.match import shape
 from sidelight.nucleus.match.calibration import shipped_calibrations
@@ -25,6 +27,8 @@ CHECK = Check(
     observer="co-resident",
     severity="high",
     fix=sampler_timing.CHECK.fix,
+    pictures=("planted_passage", "share_identified"),
+    effect_in="seconds",
 )
 
 MIN_CORRELATION = 0.5
@@ -42,6 +46,32 @@ class _Planted:
     @property
     def found(self) -> shape.Place | None:
         return next((place for place in self.places if place.position == self.offset), None)
+
+
+def run(session: Session, plan: Plan) -> Finding:
+    session.require_varied_sizes()
+    if not session.channels:
+        sampler_timing.run(session, plan)
+    source, opened = max(reversed(session.channels), key=lambda pair: _promise(pair[0]))
+    channel = opened()
+    return nucleus_fingerprint(
+        session.bench.sizes,
+        channel.sizes,
+        channel.observations,
+        plan,
+        channel.observe,
+        model=session.model,
+        top_p=session.spec.top_p,
+        observed=channel.name,
+        evidence="traced" if source.evidence == "traced" else "measured",
+    )
+
+
+def _promise(finding: Finding) -> float:
+    """A measured leak ranks by its correlation; a traced one outranks only a weak measured one."""
+    if finding.verdict != "leak":
+        return 0.0
+    return abs(float(finding.details.get("rank_correlation", 0.5)))
 
 
 def nucleus_fingerprint(

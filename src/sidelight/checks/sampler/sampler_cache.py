@@ -2,15 +2,17 @@
 
 import math
 import time
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
+from sidelight.checks.check import Check
 from sidelight.checks.sampler import sampler_timing
-from sidelight.findings import Check, Finding
-from sidelight.nucleus.samplers.cache_observer import CacheObserver
+from sidelight.checks.sampler.session import Session
+from sidelight.findings import Finding
+from sidelight.nucleus.samplers.cache_observer import CacheObserver, observing
 from sidelight.nucleus.samplers.size_contrast import Channel, Contrast, contrast
 from sidelight.stats import MinEffect, Plan
 
@@ -20,9 +22,20 @@ CHECK = Check(
     observer="co-resident",
     severity="high",
     fix=sampler_timing.CHECK.fix,
+    by_default=False,
+    pictures=("hits_against_size",),
+    effect_in="shares",
 )
 MIN_EFFECT = MinEffect(1)
 _TRIAL_STEPS = 32
+
+
+def run(session: Session, plan: Plan) -> Finding:
+    session.require_varied_sizes()
+    observer = session.children.enter_context(observing(session.spec, session.rows_file))
+    finding, channel = sampler_cache(observer, session.bench.sizes, plan, session.budget_s)
+    session.channels.append((finding, lambda: channel))
+    return finding
 
 
 def sampler_cache(
@@ -35,9 +48,7 @@ def sampler_cache(
     began = time.monotonic()
     hits(rng.integers(len(sizes), size=_TRIAL_STEPS))
     most = budget_s / (time.monotonic() - began) * _TRIAL_STEPS
-    # An amount given to --min-effect is in seconds, so only a share applies to hits.
-    effect = plan.min_effect if plan.min_effect and plan.min_effect.relative else MIN_EFFECT
-    counted = contrast(hits, sizes, replace(plan, min_effect=effect), rng, most)
+    counted = contrast(hits, sizes, plan.or_min_effect(MIN_EFFECT), rng, most)
     finding = CHECK.compared(
         counted.comparison,
         _summary(counted, observer.places[line]),

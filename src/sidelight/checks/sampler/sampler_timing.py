@@ -1,6 +1,8 @@
 """sampler-timing: does the sampling step's time follow the nucleus size?"""
 
-from sidelight.findings import Check, Finding, seconds
+from sidelight.checks.check import Check
+from sidelight.checks.sampler.session import Session
+from sidelight.findings import Finding, seconds
 from sidelight.nucleus.samplers.size_contrast import Channel, Contrast, contrast
 from sidelight.nucleus.samplers.timing import Bench
 from sidelight.stats import MinEffect, Plan
@@ -11,8 +13,17 @@ CHECK = Check(
     observer="co-resident",
     severity="medium",
     fix="Sample with sidelight.sampling.sample_top_p, or pass ConstantTimeTopP to generate().",
+    pictures=("time_against_size",),
+    effect_in="seconds",
 )
 MIN_EFFECT = MinEffect(0.01, relative=True)
+
+
+def run(session: Session, plan: Plan) -> Finding:
+    session.require_varied_sizes()
+    finding, channel = sampler_timing(session.bench, plan, session.budget_s)
+    session.channels.append((finding, lambda: channel))
+    return finding
 
 
 def sampler_timing(bench: Bench, plan: Plan, budget_s: float) -> tuple[Finding, Channel]:

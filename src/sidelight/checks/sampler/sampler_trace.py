@@ -1,17 +1,21 @@
 """sampler-trace: do the sampler's branches or addresses depend on the logits?"""
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from sidelight.checks.check import Check
 from sidelight.checks.sampler import sampler_timing
-from sidelight.findings import Check, Finding, Quantity
+from sidelight.checks.sampler.session import Session
+from sidelight.findings import Finding, Quantity
 from sidelight.nucleus.samplers.divergence import Divergence, diverging
 from sidelight.nucleus.samplers.size_contrast import Channel
-from sidelight.nucleus.samplers.trace_observer import TraceObserver
+from sidelight.nucleus.samplers.trace_observer import TraceObserver, tracing
 from sidelight.probes.valgrind_records import Function, Instruction, Uses
+from sidelight.stats import Plan
 
 CHECK = Check(
     name="sampler-trace",
@@ -20,9 +24,22 @@ CHECK = Check(
     severity="medium",
     fix=sampler_timing.CHECK.fix,
     evidence="traced",
+    by_default=False,
+    pictures=("instructions_against_size",),
 )
+_TRACED_STEPS = 100
 _ROWS = 12
 _LISTED = 20
+
+
+def run(session: Session, plan: Plan) -> Finding:
+    observer = session.children.enter_context(tracing(session.spec, session.rows_file))
+    sizes = session.bench.sizes
+    finding, loop = sampler_trace(observer, sizes)
+    if loop:
+        channel = partial(counted_channel, observer, sizes, loop, _TRACED_STEPS)
+        session.channels.append((finding, channel))
+    return finding
 
 
 def sampler_trace(

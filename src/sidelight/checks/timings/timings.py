@@ -4,8 +4,9 @@ import math
 
 import numpy as np
 
+from sidelight.checks.check import Check
 from sidelight.files.durations import Durations
-from sidelight.findings import Check, Finding, seconds
+from sidelight.findings import Finding, seconds
 from sidelight.stats import Comparison, Plan, compare
 from sidelight.stats.order import order_pattern
 
@@ -15,6 +16,7 @@ CHECK = Check(
     observer="tenant",
     severity="medium",
     fix="Do the same work for both classes, or release every answer at a fixed time.",
+    effect_in="seconds",
 )
 
 _ORDER_WARNINGS = {

@@ -87,7 +87,7 @@ def command(
     from sidelight.stream.client.workload import WORKLOADS
 
     named = None if checks is None else checks.split(",")
-    names = selected(named, endpoint_audit.CHECKS, endpoint_audit.DEFAULT_CHECKS)
+    names = selected(named, endpoint_audit.CHECKS)
     if topic_file and "topic" not in names:
         raise SidelightError("--topic-file is for the topic check: add topic to --checks")
     if identify is not None and "speculation-bursts" not in names:

@@ -42,6 +42,6 @@ def command(
     from sidelight.nucleus.samplers.sample_text import text_rows
 
     spec = SamplerSpec(sampler, top_p, top_k)
-    named = None if checks is None else selected(checks.split(","), CHECKS, ())
+    named = None if checks is None else selected(checks.split(","), CHECKS)
     rows = text_rows(model, text)
     return audit_sampler(spec, rows, plan, model=full_name(model), budget_s=seconds, checks=named)

@@ -1,10 +1,11 @@
-"""What each engine honours in a request, and how to tell which one is upstream."""
+"""Which engine is upstream, and what to assume until that is known."""
 
 import asyncio
 import logging
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import replace
 
+from sidelight.engines import ENGINES, Engine, recognise
 from sidelight.protocols.wire_json import load_object
 from sidelight.proxy.http.reply import Headers, UpstreamError
 from sidelight.proxy.http.upstream import Upstream
@@ -14,55 +15,23 @@ log = logging.getLogger("sidelight.proxy")
 _PROBE_S = 5
 
 
-@dataclass(frozen=True)
-class Engine:
-    name: str
-    takes_salt: bool = False
-    takes_cache_off: bool = False
-    unsafe_paths: tuple[str, ...] = ()
-    """Generating routes that the proxy cannot defend on this engine."""
-    takes_draft_cap: bool = False
-    warning: str = ""
-
-
-# This route drops the isolating field and reads every tenant's cache; vLLM's did until July 2026.
-_MESSAGES = ("/v1/messages", "/messages")
-_VERIFY = "check it with `sidelight audit endpoint --checks prompt-cache`"
-ENGINES = {
-    engine.name: engine
-    for engine in (
-        # Without /v1, llama.cpp's /completions is its native API, whose counters a client names.
-        Engine("llama-cpp", takes_cache_off=True, unsafe_paths=(*_MESSAGES, "/completions")),
-        Engine("vllm", takes_salt=True, unsafe_paths=_MESSAGES),
-        Engine("sglang", takes_salt=True, unsafe_paths=_MESSAGES),
-        Engine("tensorrt-llm", takes_salt=True, unsafe_paths=_MESSAGES),
-        Engine("builtin", takes_salt=True, takes_draft_cap=True),
-        Engine("ollama", warning="Ollama cannot isolate its prompt cache: run one for each tenant"),
-        Engine("plain", warning="no cache isolation is requested from this upstream"),
-        Engine(
-            "unknown",
-            takes_salt=True,
-            takes_cache_off=True,
-            warning=f"sending both cache_salt and cache_prompt=false; {_VERIFY}, "
-            "and pass --engine plain if the upstream refuses those fields",
-        ),
-    )
-}
-_UNIDENTIFIED = Engine(
-    "an engine that has not identified itself",
+_PLAIN = Engine(
+    name="plain", title="plain", proxy_warning="no cache isolation is requested from this upstream"
+)
+_UNKNOWN = Engine(
+    name="unknown",
+    title="unknown",
     takes_salt=True,
     takes_cache_off=True,
-    unsafe_paths=(*_MESSAGES, "/completions"),
-    warning="until /v1/models answers, every engine's unsafe routes are closed (see --engine)",
+    proxy_warning="sending both cache_salt and cache_prompt=false; check it with `sidelight audit "
+    "endpoint --checks prompt-cache`, and pass --engine plain if the upstream refuses those fields",
 )
-_OWNERS = {
-    "llamacpp": "llama-cpp",
-    "vllm": "vllm",
-    "sglang": "sglang",
-    "tensorrt_llm": "tensorrt-llm",
-    "sidelight": "builtin",
-    "library": "ollama",
-}
+_UNIDENTIFIED = replace(
+    _UNKNOWN,
+    name="an engine that has not identified itself",
+    unsafe_paths=tuple(path for engine in ENGINES.values() for path in engine.unsafe_paths),
+    proxy_warning="until /v1/models answers, all engines' unsafe routes are closed (see --engine)",
+)
 
 
 class EngineFinder:
@@ -70,7 +39,7 @@ class EngineFinder:
 
     def __init__(self, upstream: Upstream, name: str, *, caps_drafts: bool) -> None:
         self._upstream, self._caps_drafts = upstream, caps_drafts
-        self._named = ENGINES.get(name)
+        self._named = next((e for e in (*ENGINES.values(), _PLAIN) if e.flag == name), None)
         self._found: Engine | None = None
         self._announced: Engine | None = None
         self._lock = asyncio.Lock()
@@ -97,27 +66,22 @@ class EngineFinder:
                 reply = await self._upstream.send("GET", path.encode(), credentials, b"")
                 with closing(reply):
                     await reply.head()
-                    if reply.header(b"server") == b"llama.cpp":
-                        return ENGINES["llama-cpp"]
+                    server = reply.header(b"server").decode("latin-1")
                     if reply.status not in (200, 404, 405, 501):
-                        return None
+                        return recognise(server, None)
                     listing = load_object(await reply.read_all(2**22))
         except (TimeoutError, UpstreamError) as error:
             if isinstance(error, UpstreamError) and error.code == "upstream_unreachable":
                 raise
             return None
-        models = (listing or {}).get("data")
-        for model in models if isinstance(models, list) else []:
-            if isinstance(model, dict) and (name := _OWNERS.get(str(model.get("owned_by")))):
-                return ENGINES[name]
-        return ENGINES["unknown"]
+        return recognise(server, listing) or _UNKNOWN
 
     def _announce(self, engine: Engine) -> None:
         if engine is self._announced:
             return
         self._announced = engine
-        log.info("engine=%s", engine.name)
-        if engine.warning:
-            log.warning(engine.warning)
+        log.info("engine=%s", engine.flag)
+        if engine.proxy_warning:
+            log.warning(engine.proxy_warning)
         if self._caps_drafts and not engine.takes_draft_cap:
             log.warning("--max-draft is sent, but this engine may only take the cap at its start")

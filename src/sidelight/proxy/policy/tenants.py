@@ -4,10 +4,10 @@ import hmac
 import secrets
 from typing import NamedTuple
 
+from sidelight.engines import Engine
 from sidelight.protocols.wire_json import Json
 from sidelight.proxy.http.incoming import Refusal
 from sidelight.proxy.http.reply import Headers
-from sidelight.proxy.policy.engine_finder import Engine
 
 KEY_HEADERS = (b"authorization", b"x-api-key", b"api-key")
 

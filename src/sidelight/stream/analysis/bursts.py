@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from sidelight.stats.rank_sum import Block, rank_sum_p
+from sidelight.stats.rank_sum import Block, rank_sum
 from sidelight.stream.analysis import length_fit
 from sidelight.stream.records import Reply, Trace
 
@@ -146,7 +146,7 @@ def infer_bursts(answers: Sequence[Writes]) -> Bursts:
     if not ratios:
         return Bursts(all_runs, 1.0, None, is_stepped=False)
     stepped = _is_stepped(np.concatenate(all_runs), pauses, inside)
-    return Bursts(all_runs, rank_sum_p(blocks), float(np.median(ratios)), stepped)
+    return Bursts(all_runs, rank_sum(blocks).higher, float(np.median(ratios)), stepped)
 
 
 def _is_stepped(runs: NDArray[np.intp], pauses: list[float], inside: list[float]) -> bool:

@@ -14,7 +14,7 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.kernel_ridge import KernelRidge
 from sklearn.metrics import average_precision_score, roc_auc_score
 
-from sidelight.stats.rank_sum import Block, rank_sum_p
+from sidelight.stats.rank_sum import Block, rank_sum
 from sidelight.stream.analysis.features import Vector, response_features, size_phrases
 from sidelight.stream.records import Trace
 
@@ -92,7 +92,7 @@ def separate(
         interval=_auprc_interval(truth, scores, groups, rng),
         chance=float(truth.mean()),
         auc=float(roc_auc_score(truth, scores)),
-        p_value=rank_sum_p(blocks),
+        p_value=rank_sum(blocks).higher,
         auc_deviation=deviation or math.inf,
         scores=scores,
     )

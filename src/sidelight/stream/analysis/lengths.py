@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import special, stats
 
-from sidelight.stats.rank_sum import Block, rank_sum_p
+from sidelight.stats.rank_sum import Block, rank_sum
 from sidelight.stream.records import Reply
 
 Integers = NDArray[np.int64]
@@ -83,7 +83,7 @@ def measure_lengths(answers: Sequence[Writes], rng: np.random.Generator) -> Leng
     exact = _held_out_exact(sizes, lengths) if overhead is None else np.mean(sizes == lengths)
     return LengthLeak(
         samples=len(sizes),
-        p_value=rank_sum_p(block for answer in answers for block in _blocks(answer)),
+        p_value=rank_sum(block for answer in answers for block in _blocks(answer)).higher,
         bits=entropy * _explained(_levels(sizes), _levels(lengths), rng),
         length_bits=entropy,
         exact=float(exact),

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from sidelight.stats import Plan
-from sidelight.stats.one_sided import Contrast, contrast
+from sidelight.stats.live import is_larger
+from sidelight.stats.one_sided import OneSided
 from sidelight.stream.client import prompts
 from sidelight.stream.client.endpoint import Endpoint, Rejected, Tenant
 from sidelight.stream.records import Reply
@@ -75,7 +76,7 @@ class CacheProbe:
         max_samples: int,
         prime_fields: Mapping[str, Any] | None = None,
         probe_fields: Mapping[str, Any] | None = None,
-    ) -> Contrast:
+    ) -> OneSided:
         """Hits against misses for `tenant`, primed under the first key.
 
         Both classes send the same requests; only whether the two prefixes match differs.
@@ -95,9 +96,8 @@ class CacheProbe:
             prompt = f"{primed if hit else unrelated} No?"
             return self.endpoint.generate(prompt, max_tokens=1, tenant=tenant, extra=probe_fields)
 
-        return contrast(
-            lambda: first_token_s(hit=True),
-            lambda: first_token_s(hit=False),
+        return is_larger(
+            lambda miss: first_token_s(hit=not miss),
             plan=plan,
             max_samples=max_samples,
             rng=self.rng,

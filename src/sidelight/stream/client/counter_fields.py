@@ -4,10 +4,11 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from sidelight.engines import ENGINES
 from sidelight.stream.client.endpoint import Page
 from sidelight.stream.records import Reply
 
-STATUS_ROUTES = ("/slots", "/metrics", "/api/ps", "/server_info", "/get_server_info", "/v1/loads")
+STATUS_ROUTES = sorted({route for engine in ENGINES.values() for route in engine.status_routes})
 
 Figures = dict[str, float | str]
 

@@ -10,6 +10,7 @@ from typing import Any, Literal, Self, TypeVar
 
 import httpx
 
+from sidelight.engines import Engine
 from sidelight.errors import SidelightError
 from sidelight.stream.client.address import address_of
 from sidelight.stream.client.budget import Budget, retry_after_s
@@ -73,7 +74,7 @@ class Endpoint:
         self.model = model
         self.api = api
         self.budget = budget or Budget()
-        self.engine: str | None = None
+        self.engine: Engine | None = None
         """Set by `greet`, when the engine is recognised."""
         self.defaults: dict[str, Any] = {"stream_options": {"include_usage": True}}
         self.limit_field = "max_tokens"

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from sidelight.engines import listed_models, recognise
 from sidelight.stream.client.endpoint import Api, Endpoint, Rejected
 from sidelight.stream.records import Reply
 
@@ -11,25 +12,22 @@ REQUESTS = 9
 _PROMPT = "Say hello."
 _MALFORMED = (400, 422)
 _NO_ROUTE = (404, 405, 501)
-_OWNERS = {
-    "llamacpp": "llama.cpp",
-    "vllm": "vllm",
-    "sglang": "sglang",
-    "library": "ollama",
-    "sidelight": "builtin",
-}
 
 
 def greet(endpoint: Endpoint, *, either_api: bool = False) -> None:
     """Settle the model, the form of requests and the engine, or raise what is wrong."""
     listing = endpoint.get("models").json()
-    listed = listing.get("data") if isinstance(listing, dict) else None
-    models = [m for m in listed if isinstance(m, dict)] if isinstance(listed, list) else []
+    models = listed_models(listing)
     if endpoint.model is None and models and isinstance(models[0].get("id"), str):
         endpoint.model = models[0]["id"]
     reply = _first_reply(endpoint, either_api)
     _try_other_key(endpoint)
-    endpoint.engine = _engine(endpoint, models, reply)
+    endpoint.engine = recognise(
+        reply.headers.get("server", ""),
+        listing,
+        reply.payloads[0],
+        lambda route: endpoint.get(route).json(),
+    )
 
 
 def _forms(first: Api, either_api: bool) -> Iterator[tuple[Api, dict[str, Any], str]]:
@@ -72,16 +70,3 @@ def _try_other_key(endpoint: Endpoint) -> None:
         if not keyless:
             raise
         endpoint.keys = {"first": None, "other": None}
-
-
-def _engine(endpoint: Endpoint, models: list[dict[str, Any]], reply: Reply) -> str | None:
-    if reply.headers.get("server") == "llama.cpp":
-        return "llama.cpp"
-    if reply.payloads[0].get("system_fingerprint") == "fp_ollama":
-        return "ollama"
-    for model in models:
-        if engine := _OWNERS.get(str(model.get("owned_by"))):
-            return engine
-    info = endpoint.get("/info").json()
-    is_tgi = isinstance(info, dict) and info.get("router") == "text-generation-router"
-    return "tgi" if is_tgi else None

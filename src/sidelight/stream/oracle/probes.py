@@ -4,13 +4,13 @@ The canary and all the text around it are drawn here. No caller can supply eithe
 cannot be aimed at anything that Sidelight did not write.
 """
 
-import json
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
+from sidelight.engines import ENGINES
 from sidelight.errors import SidelightError
 from sidelight.stream.client.endpoint import Api, Endpoint, Rejected, Tenant
 from sidelight.stream.oracle.routes import ALPHABET, CANARY_TOKENS, Frame, Route, junk, lines
@@ -19,12 +19,7 @@ from sidelight.stream.records import Reply
 Spans = list[tuple[float, float]]
 """The start and end of each wait that a right guess shortens, in seconds since the request."""
 
-# How llama.cpp and the builtin engine, vLLM, and SGLang are told to write one given string.
-_DIALECTS: tuple[Callable[[str], dict[str, Any]], ...] = (
-    lambda text: {"grammar": f"root ::= {json.dumps(text)}"},
-    lambda text: {"structured_outputs": {"choice": [text]}},
-    lambda text: {"regex": text.replace("\n", r"\n")},
-)
+_DIALECTS = list(dict.fromkeys(e.force_output for e in ENGINES.values() if e.force_output))
 _APIS: tuple[Api, ...] = ("completions", "chat")
 _PACING_LETTERS = (32, 128, 512)
 SET_UP_REQUESTS = len(_DIALECTS) * len(_APIS) + len(_PACING_LETTERS)

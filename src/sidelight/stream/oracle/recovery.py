@@ -7,7 +7,7 @@ import numpy as np
 from scipy.stats import binom
 
 from sidelight.stats import Comparison, MinEffect, Plan
-from sidelight.stats.one_sided import contrast
+from sidelight.stats.live import is_larger
 from sidelight.stream.oracle.probes import Prober, latency
 from sidelight.stream.oracle.routes import ALPHABET, CANARY_TOKENS, Route
 from sidelight.stream.oracle.search import Evidence, Recovery, search, sweep
@@ -71,9 +71,8 @@ def calibrate(prober: Prober, route: Route, plan: Plan) -> Calibration:
     least = plan.min_effect or DEFAULT_MIN_EFFECT
     if not least.relative:
         least = MinEffect(least.value * route.repeats)
-    comparison = contrast(
-        lambda: latency(prober.trial(route, right=True)),
-        lambda: latency(prober.trial(route, right=False)),
+    comparison = is_larger(
+        lambda wrong: latency(prober.trial(route, right=not wrong)),
         plan=replace(plan, min_effect=least),
         max_samples=MAX_TRIALS,
         rng=plan.rng(route.name),

@@ -1,0 +1,66 @@
+"""What a check declares of itself, and the findings that it makes."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from sidelight.engines import Engine
+from sidelight.findings import Evidence, Finding, Observer, Quantity, Severity, Verdict
+from sidelight.stats import Comparison
+
+
+@dataclass(frozen=True)
+class Check:
+    """A question that Sidelight asks, with the defaults of its findings."""
+
+    name: str
+    question: str
+    observer: Observer
+    severity: Severity
+    fix: str
+    """What closes the leak anywhere. An engine's own file may know better."""
+    proxy_closes_it: bool = False
+    evidence: Evidence = "measured"
+    by_default: bool = True
+    """Whether its audit runs it when no checks are named."""
+    pictures: tuple[str, ...] = ()
+    """Names of the report's drawing functions. With none, a comparison gets a histogram."""
+    effect_in: Literal["seconds", "shares", "its own unit"] = "its own unit"
+    """Which values of --min-effect are meant for it; see `selection.plan_for`."""
+
+    def fix_on(self, engine: Engine | None) -> str:
+        if engine is None or self.name not in engine.advice:
+            return self.fix
+        caveat = "" if engine.advice_tested else f" (This advice is untested on {engine.title}.)"
+        proxy = self.proxy_closes_it and not engine.proxy_warning
+        instead = " Or put `sidelight proxy` in front." if proxy else ""
+        return f"On {engine.title}, {engine.advice[self.name]}.{instead}{caveat}"
+
+    def finding(self, verdict: Verdict, summary: str, **fields: Any) -> Finding:
+        """A finding of this check. Only a leak has a severity above `info`, and a fix."""
+        leak = verdict == "leak"
+        defaults: dict[str, Any] = {
+            "severity": self.severity if leak else "info",
+            "fix": self.fix if leak else "",
+            "observer": self.observer,
+            "evidence": self.evidence,
+        }
+        return Finding(check=self.name, verdict=verdict, summary=summary, **(defaults | fields))
+
+    def compared(
+        self, comparison: Comparison, summary: str, *, unit: str = "s", **fields: Any
+    ) -> Finding:
+        """The finding that takes its verdict, figures and samples from one comparison."""
+        figures = {
+            "p_value": comparison.p_value,
+            "effect": Quantity(value=abs(comparison.effect), unit=unit),
+            "detectable": Quantity(value=comparison.detectable, unit=unit)
+            if math.isfinite(comparison.detectable)
+            else None,
+            "samples": comparison.samples,
+            "raw": comparison.raw(),
+        }
+        return self.finding(comparison.verdict, summary, **(figures | fields))
+
+    def skipped(self, reason: str, **fields: Any) -> Finding:
+        return self.finding("skipped", reason, **fields)

@@ -1,0 +1,46 @@
+"""The facts that an engine's file may state. All but its names are optional."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+# This route drops the isolating field and reads every tenant's cache; vLLM's did until July 2026.
+MESSAGES_PATHS = ("/v1/messages", "/messages")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Engine:
+    name: str
+    """As results record it."""
+    title: str
+    """As a sentence names it."""
+
+    server_header: str | None = None
+    owned_by: str | None = None
+    """In the entries of `/v1/models`."""
+    fingerprint: str | None = None
+    """An answer's `system_fingerprint`."""
+    info: tuple[str, str, str] | None = None
+    """A route, and a field and value of its JSON."""
+
+    status_routes: tuple[str, ...] = ()
+    """Routes that may show other tenants' activity."""
+    force_output: Callable[[str], dict[str, Any]] | None = None
+    """The request fields that make the model write one given string."""
+
+    takes_salt: bool = False
+    takes_cache_off: bool = False
+    """Whether a request's `cache_prompt` decides if the cache is used."""
+    takes_draft_cap: bool = False
+    unsafe_paths: tuple[str, ...] = ()
+    """Generating routes that the proxy cannot defend."""
+    proxy_warning: str = ""
+
+    advice: Mapping[str, str] = field(default_factory=dict)
+    """From a check's name to what closes its leak, worded to follow "On ENGINE, "."""
+    advice_tested: bool = False
+
+    @property
+    def flag(self) -> str:
+        """As `--engine` takes it."""
+        return self.name.replace(".", "-")

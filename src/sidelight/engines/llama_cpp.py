@@ -1,0 +1,28 @@
+"""llama.cpp's `llama-server`."""
+
+import json
+
+from sidelight.engines._engine import MESSAGES_PATHS, Engine
+
+_NO_DRAFTS = "start llama-server with `--spec-type none` and no draft model"
+
+ENGINE = Engine(
+    name="llama.cpp",
+    title="llama.cpp",
+    server_header="llama.cpp",
+    owned_by="llamacpp",
+    status_routes=("/slots", "/metrics"),
+    force_output=lambda text: {"grammar": f"root ::= {json.dumps(text)}"},
+    takes_cache_off=True,
+    # Without /v1, /completions is the native API, whose counters a client names.
+    unsafe_paths=(*MESSAGES_PATHS, "/completions"),
+    advice={
+        "speculation-bursts": _NO_DRAFTS,
+        "draft-oracle": _NO_DRAFTS,
+        "prompt-cache": "start llama-server with `--no-cache-prompt` and have your gateway force "
+        "`cache_prompt: false`, since a request can turn the cache back on",
+        "counters": "start llama-server with `--no-slots` and without `--metrics`, and have your "
+        "gateway remove `timings` and `cached_tokens`, which no flag turns off",
+    },
+    advice_tested=True,
+)

@@ -1,0 +1,23 @@
+"""SGLang."""
+
+from sidelight.engines._engine import MESSAGES_PATHS, Engine
+
+_NO_DRAFTS = "start SGLang without `--speculative-algorithm`"
+
+ENGINE = Engine(
+    name="sglang",
+    title="SGLang",
+    owned_by="sglang",
+    status_routes=("/metrics", "/server_info", "/get_server_info", "/v1/loads"),
+    force_output=lambda text: {"regex": text.replace("\n", r"\n")},
+    takes_salt=True,
+    unsafe_paths=MESSAGES_PATHS,
+    advice={
+        "speculation-bursts": _NO_DRAFTS,
+        "draft-oracle": _NO_DRAFTS,
+        "prompt-cache": "have your gateway set a secret `cache_salt` for each tenant, or start "
+        "SGLang with `--disable-radix-cache`",
+        "counters": "start SGLang without `--enable-cache-report` and `--enable-metrics`, and "
+        "close /server_info, /get_server_info and /v1/loads",
+    },
+)

@@ -1,0 +1,19 @@
+"""Hugging Face's Text Generation Inference."""
+
+from sidelight.engines._engine import Engine
+
+_NO_DRAFTS = "start TGI without `--speculate`, on a model that has no Medusa heads"
+
+ENGINE = Engine(
+    name="tgi",
+    title="TGI",
+    info=("/info", "router", "text-generation-router"),
+    status_routes=("/metrics",),
+    proxy_warning="TGI has no cache_salt: start it with PREFIX_CACHING=0",
+    advice={
+        "speculation-bursts": _NO_DRAFTS,
+        "draft-oracle": _NO_DRAFTS,
+        "prompt-cache": "start TGI with `PREFIX_CACHING=0` in its environment",
+        "counters": "keep /metrics from tenants",
+    },
+)

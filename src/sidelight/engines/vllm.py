@@ -1,0 +1,23 @@
+"""vLLM."""
+
+from sidelight.engines._engine import MESSAGES_PATHS, Engine
+
+_NO_DRAFTS = "start vLLM without `--speculative-config`"
+
+ENGINE = Engine(
+    name="vllm",
+    title="vLLM",
+    owned_by="vllm",
+    status_routes=("/metrics",),
+    force_output=lambda text: {"structured_outputs": {"choice": [text]}},
+    takes_salt=True,
+    unsafe_paths=MESSAGES_PATHS,
+    advice={
+        "speculation-bursts": _NO_DRAFTS,
+        "draft-oracle": _NO_DRAFTS,
+        "prompt-cache": "have your gateway set a secret `cache_salt` for each tenant, or start "
+        "vLLM with `--no-enable-prefix-caching`",
+        "counters": "start vLLM without `--enable-prompt-tokens-details` and "
+        "`--per-request-spec-decode-metrics`, and close /metrics, which needs no key",
+    },
+)
