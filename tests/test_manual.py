@@ -90,3 +90,13 @@ def test_links_lead_somewhere(page):
             headings = re.findall(r"^#+ (.*)$", target.read_text(), re.MULTILINE)
             slugs = {re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings}
             assert anchor in slugs, f"{path}#{anchor}"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=[page.stem for page in PAGES])
+def test_the_files_and_benchmarks_that_a_page_names_exist(page):
+    text = page.read_text()
+    files = re.findall(r"(?<![\w/])(?:benchmarks|examples|native|src|tests)/[\w./-]*\w", text)
+    modules = re.findall(r"-m ((?:benchmarks|tests)\.[\w.]+)", text)
+    named = files + [module.replace(".", "/") + ".py" for module in modules]
+    written_by_a_run = "benchmarks/out"
+    assert not [p for p in named if not (ROOT / p).exists() and not p.startswith(written_by_a_run)]

@@ -1,4 +1,4 @@
-"""The experiments of docs/fingerprint-results.md: real nucleus sizes, with simulated noise.
+"""The experiments of docs/measurements/fingerprints.md: real nucleus sizes, simulated noise.
 
     python benchmarks/nucleus/experiments.py INDEX PASSAGES [EXPERIMENT...]
 

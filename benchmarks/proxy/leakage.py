@@ -1,7 +1,7 @@
 """What classifiers that are trained on defended traces still learn.
 
     python -m benchmarks.proxy.leakage play       the recordings, through live proxies on loopback
-    python -m benchmarks.proxy.leakage score      those traces against their buckets alone
+    python -m benchmarks.proxy.leakage score      what those traces give away, and their cost
     python -m benchmarks.proxy.leakage buckets    other buckets, on the shaper's virtual clock
 
 The recordings are those of `benchmarks.stream.record_streams`, less answers that were cut short.
@@ -24,6 +24,7 @@ from sidelight.proxy.launch import running
 from sidelight.proxy.shaping.profiles import PROFILES, Buckets
 from sidelight.proxy.shaping.replay import replay
 from sidelight.stream.analysis.classifier import identify, separate
+from sidelight.stream.analysis.features import response_features
 from sidelight.stream.records import Trace
 
 PLAYED = Path(__file__).parents[1] / "out" / "proxy_leakage.json"
@@ -84,14 +85,36 @@ def scored(traces, features=None):
     return f"{value:.1%} ({100 * low:.1f}–{100 * high:.1f}); chance {found.chance:.1%}"
 
 
+def cost(defended, plain):
+    size = sum(trace.sizes.sum() for trace in defended) / sum(trace.sizes.sum() for trace in plain)
+    later_s = np.median([a.gaps.sum() - b.gaps.sum() for a, b in zip(defended, plain, strict=True)])
+    return f"{size:.1f}× the bytes, ends {later_s:.1f} s later"
+
+
+def with_request(rows, traces, features):
+    """The request's size beside the response's features: the same observer sees both."""
+    sizes = {id(trace): row["request_bytes"] for row, trace in zip(rows, traces, strict=True)}
+    return lambda trace: np.append(features(trace), sizes[id(trace)])
+
+
 def score():
     for name in SETS:
         rows = [row for row in json.loads(PLAYED.read_text()) if row["set"] == name]
-        print(f"{name}, {len(rows)} answers\n  no defence: {scored(list(map(trace_of, rows)))}")
+        if not rows:
+            continue
+        plain = list(map(trace_of, rows))
+        print(f"{name}, {len(rows)} answers\n  no defence: {scored(plain)}")
         for key, profile in PROFILES.items():
             traces = [trace_of(row, [(t, bytes(size)) for t, size in row[key]]) for row in rows]
-            print(f"  {key}, every feature: {scored(traces)}")
-            print(f"  {key}, buckets only: {scored(traces, buckets_of(profile))}", flush=True)
+            views = {
+                "every feature": None,
+                "buckets only": buckets_of(profile),
+                "request and every feature": with_request(rows, traces, response_features),
+                "request and buckets": with_request(rows, traces, buckets_of(profile)),
+            }
+            print(f"  {key}: {cost(traces, plain)}")
+            for view, features in views.items():
+                print(f"  {key}, {view}: {scored(traces, features)}", flush=True)
         requests = [Trace.of([r["request_bytes"]], [0], r["label"], r["group"]) for r in rows]
         print(f"  request size only: {scored(requests, lambda trace: trace.sizes)}", flush=True)
 
@@ -112,13 +135,8 @@ def buckets():
         print(f"start {start[0]}x{start[1]}, end {end[0]}x{end[1]}")
         for name, rows in filter(lambda item: item[1], sets.items()):
             traces = [trace_of(row, replay(writes_of(row), profile)) for row in rows]
-            pairs = list(zip(traces, map(trace_of, rows), strict=True))
-            size = sum(a.sizes.sum() for a, _ in pairs) / sum(b.sizes.sum() for _, b in pairs)
-            later_s = np.median([a.gaps.sum() - b.gaps.sum() for a, b in pairs])
             found = scored(traces, buckets_of(profile))
-            print(
-                f"  {name}: {found}; {size:.1f}× the bytes, ends {later_s:.1f} s later", flush=True
-            )
+            print(f"  {name}: {found}; {cost(traces, list(map(trace_of, rows)))}", flush=True)
 
 
 if __name__ == "__main__":

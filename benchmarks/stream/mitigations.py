@@ -1,4 +1,4 @@
-"""The table in docs/mitigations.md, from the recordings of `benchmarks.stream.mitigations_record`.
+"""The table in docs/measurements/mitigations.md, from the recordings of `mitigations_record`.
 
     python -m benchmarks.stream.mitigations
 

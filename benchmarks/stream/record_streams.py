@@ -2,8 +2,8 @@
 
     python -m benchmarks.stream.record_streams fifty-0.3 fifty-1.0 topics [--rounds N] [--seconds S]
 
-The engine is SmolLM2-135M, for which its own 4-bit copy drafts.
-A run continues where the last one stopped.
+The engine is SmolLM2-135M, for which its own 4-bit copy drafts unless --no-draft is given.
+A run continues where the last one stopped, so delete out/recordings before changing that.
 """
 
 import argparse
@@ -83,9 +83,11 @@ def main():
     parser.add_argument("sets", nargs="+", choices=SETS)
     parser.add_argument("--rounds", type=int)
     parser.add_argument("--seconds", type=float, default=math.inf)
+    parser.add_argument("--no-draft", action="store_true")
     options = parser.parse_args()
     deadline = time.monotonic() + options.seconds
-    flags = [*drafting(four_bit(SMALL)), "-np", 1, "--cache-ram", "0"]
+    drafts = [] if options.no_draft else drafting(four_bit(SMALL))
+    flags = [*drafts, "-np", 1, "--cache-ram", "0"]
     jobs = [(name, *job) for name in options.sets for job in missing(name, options.rounds)]
     with (
         llama_server(SMALL, *flags, log=FOLDER / f"{options.sets[0]}.log") as port,
