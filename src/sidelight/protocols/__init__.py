@@ -1,1 +1,18 @@
-"""The wire APIs, for the audit and the proxy alike."""
+"""The wire APIs, a file each, for the audit and the proxy alike."""
+
+from sidelight.protocols import chat, completions, messages, responses
+from sidelight.protocols.api import Kind
+from sidelight.protocols.wire_json import Json
+
+APIS = {api.name: api for api in (chat.API, completions.API, responses.API, messages.API)}
+
+
+def said_in(payload: Json) -> list[tuple[Kind, str]]:
+    """The generated text. A payload is read by its shape, whichever route it came from."""
+    found = (each for api in APIS.values() for each in api.said(payload))
+    return [(kind, text) for kind, text in found if text and isinstance(text, str)]
+
+
+def finish_reason_in(payload: Json) -> str | None:
+    """It is "length" where the answer met its token limit."""
+    return next((str(r) for api in APIS.values() if (r := api.finish_reason(payload))), None)

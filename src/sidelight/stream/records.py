@@ -7,6 +7,9 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from sidelight.protocols import finish_reason_in
+from sidelight.protocols.wire_json import Json
+
 KEPT_TRACES = 256
 """How many traces a result stores."""
 _KEPT_WRITES = 4096
@@ -64,7 +67,7 @@ class Reply:
     """One complete answer. Times count from when the request was sent on an open connection."""
 
     chunks: Sequence[Chunk]
-    payloads: Sequence[Mapping[str, Any]] = ()
+    payloads: Sequence[Json] = ()
     """Each event's JSON object, or the whole body's when the answer was not streamed."""
     headers: Mapping[str, str] = field(default_factory=dict)
     headers_s: float = 0.0
@@ -84,11 +87,7 @@ class Reply:
 
     @property
     def finish_reason(self) -> str | None:
-        for payload in reversed(self.payloads):
-            for choice in choices(payload):
-                if choice.get("finish_reason"):
-                    return str(choice["finish_reason"])
-        return None
+        return next(filter(None, map(finish_reason_in, reversed(self.payloads))), None)
 
     def usage(self, name: str) -> int | None:
         """The server's own count of `prompt_tokens` or `completion_tokens`."""
@@ -102,9 +101,3 @@ class Reply:
         """What is left once the bytes are encrypted."""
         gaps = np.diff([0.0, *(chunk.at_s for chunk in self.chunks)])
         return Trace.of([chunk.size for chunk in self.chunks], gaps, label, group)
-
-
-def choices(payload: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """A payload's choices; usage events and keep-alives have none."""
-    found = payload.get("choices")
-    return [c for c in found if isinstance(c, dict)] if isinstance(found, list) else []

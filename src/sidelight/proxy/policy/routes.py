@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
+from sidelight.protocols import APIS
 from sidelight.protocols.wire_json import Json
 
 _MAX_FRAME_SCALE = 64
@@ -18,16 +19,10 @@ class Route:
     generates: bool = False
     """Shaped and isolated; any other route is forwarded as it is."""
     frame_scale: int = 1
-    """Events that are not merged need larger frames to keep up."""
 
 
 MODELS, OPENED, PREFLIGHT = Route("models"), Route("opened"), Route("preflight")
-_GENERATING = {
-    "/chat/completions": Route("chat", generates=True),
-    "/completions": Route("completions", generates=True),
-    "/responses": Route("responses", generates=True, frame_scale=6),
-    "/messages": Route("messages", generates=True, frame_scale=3),
-}
+_GENERATING = {api.path: Route(api.name, True, api.frame_scale) for api in APIS.values()}
 
 
 class Routes:

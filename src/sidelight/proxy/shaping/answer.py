@@ -3,7 +3,7 @@
 from enum import Enum, auto
 from typing import NamedTuple
 
-from sidelight.protocols import sse
+from sidelight.protocols import APIS, sse
 from sidelight.protocols.counters import Drafts, drafts_in, may_have_counters, remove_counters
 from sidelight.protocols.deltas import Delta, take_apart
 from sidelight.protocols.wire_json import Json, dump, error_body, load_object
@@ -29,21 +29,10 @@ class Piece(NamedTuple):
     has_id: bool = False
 
 
-_FINAL_TYPES = frozenset(
-    {"message_stop", "response.completed", "response.incomplete", "response.failed", "error"}
-)
-_PREAMBLE_TYPES = frozenset(
-    {
-        "ping",
-        "message_start",
-        "content_block_start",
-        "response.created",
-        "response.queued",
-        "response.in_progress",
-        "response.output_item.added",
-        "response.content_part.added",
-    }
-)
+_TYPE_PREFIXES = tuple(prefix for api in APIS.values() for prefix in api.type_prefixes)
+_PREAMBLE_TYPES = {kind for api in APIS.values() for kind in api.preamble_types}
+_FINAL_TYPES = {"error"}.union(*(api.final_types for api in APIS.values()))
+_CLOSING_TYPES = _FINAL_TYPES.union(*(api.closing_types for api in APIS.values()))
 
 
 class Answer:
@@ -150,9 +139,9 @@ class Answer:
         return Role.OUTPUT if output else Role.PREAMBLE
 
     def _role_of_type(self, kind: str) -> Role:
-        self._typed |= kind.startswith(("message_", "content_block_", "response."))
+        self._typed |= kind.startswith(_TYPE_PREFIXES)
         self._final |= kind in _FINAL_TYPES
-        if kind in _FINAL_TYPES or kind == "message_delta":
+        if kind in _CLOSING_TYPES:
             return Role.CLOSING
         if kind in _PREAMBLE_TYPES:
             return Role.PREAMBLE

@@ -12,11 +12,14 @@ import httpx
 
 from sidelight.engines import Engine
 from sidelight.errors import SidelightError
+from sidelight.protocols import APIS
+from sidelight.protocols.api import Ask
 from sidelight.stream.client.address import address_of
 from sidelight.stream.client.budget import Budget, retry_after_s
 from sidelight.stream.client.replies import CutShort, error_message, read_reply, writes
 from sidelight.stream.client.transport import Exchange, Transport
 from sidelight.stream.records import Reply
+from sidelight.text import printable
 
 Api = Literal["chat", "completions"]
 Tenant = Literal["first", "other"]
@@ -26,7 +29,6 @@ MAX_ATTEMPTS = 6
 MAX_RETRY_AFTER_S = 60.0
 MAX_PAGE_BYTES = 2**20
 _BUSY = (408, 429, 500, 502, 503, 504, 529)
-_ROUTES = {"chat": "/chat/completions", "completions": "/completions"}
 
 
 class Rejected(SidelightError):
@@ -104,16 +106,14 @@ class Endpoint:
         extra: Mapping[str, Any] | None = None,
     ) -> Reply:
         """One answer. `extra` adds to, or replaces, the fields of the request."""
-        api = api or self.api
+        wire = APIS[api or self.api]
         body: dict[str, Any] = {} if self.model is None else {"model": self.model}
-        if api == "chat":
-            body["messages"] = [{"role": "user", "content": prompt}]
-        else:
-            body["prompt"] = prompt
-        body |= {self.limit_field: max_tokens, "temperature": temperature, "stream": stream}
+        body |= wire.request(Ask(prompt, max_tokens))
+        body[self.limit_field] = body.pop("max_tokens")
+        body |= {"temperature": temperature, "stream": stream}
         body |= {**(self.defaults if stream else {}), **(extra or {})}
         content = json.dumps(body).encode()
-        url = self.address.base + _ROUTES[api]
+        url = self.address.base + wire.path
 
         def read(exchange: Exchange) -> Reply:
             if exchange.response.status_code != 200:
@@ -138,7 +138,7 @@ class Endpoint:
             # A key of a few letters would also match inside ordinary words.
             pattern = re.escape(key) if len(key) >= 6 else rf"(?<!\w){re.escape(key)}(?!\w)"
             text = re.sub(pattern, "[key]", text)
-        return " ".join("".join(c if c.isprintable() else " " for c in text[:300]).split())
+        return " ".join(printable(text[:300]).split())
 
     def _send(
         self,

@@ -2,14 +2,16 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
 from sidelight.errors import SidelightError
+from sidelight.protocols import said_in
 from sidelight.protocols.sse import Event, Parser
+from sidelight.protocols.wire_json import Json
 from sidelight.stream.client.transport import Exchange
-from sidelight.stream.records import Chunk, Reply, choices
+from sidelight.stream.records import Chunk, Reply
 
 MAX_ANSWER_BYTES = 16 * 2**20
 MAX_CHUNKS = 100_000
@@ -70,7 +72,7 @@ def parse_stream(arriving: Iterable[Chunk], max_tokens: int | None = None) -> Re
     """Give each write the text of the events that it completes."""
     parser = Parser()
     chunks: list[Chunk] = []
-    payloads: list[Mapping[str, Any]] = []
+    payloads: list[Json] = []
     done, deltas = False, 0
 
     def texts_of(events: list[Event]) -> tuple[str, ...]:
@@ -131,17 +133,8 @@ def _object(data: str | bytes) -> dict[str, Any] | None:
     return payload
 
 
-def _text(payload: Mapping[str, Any]) -> str:
-    parts = []
-    for choice in choices(payload)[:1]:
-        delta = choice.get("delta") or choice.get("message")
-        if isinstance(delta, dict):
-            parts += [
-                delta.get("reasoning_content") or delta.get("reasoning"),
-                delta.get("content"),
-            ]
-        parts.append(choice.get("text"))
-    return "".join(part for part in parts if isinstance(part, str))
+def _text(payload: Json) -> str:
+    return "".join(text for _, text in said_in(payload))
 
 
 def _not_a_stream(kind: str) -> SidelightError:
