@@ -9,7 +9,7 @@ from itertools import pairwise
 import httpx
 import pytest
 
-from benchmarks.stream import scorecard
+from testbed import scorecard
 from testbed.deployments import (
     CHECKS,
     KEYS,

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from sidelight.checks import registry
 from sidelight.report.page.document import Pair, render
-from sidelight.report.page.pictures import _PICTURES, pictures
+from sidelight.report.page.pictures import pictures
 from sidelight.report.page.pictures.canvas import Plot
 from tests.report.results import MARKUP, finding, real_findings, result
 
@@ -30,7 +30,7 @@ def histogram(values, classes=("hit", "miss")):
 def test_every_picture_of_every_check_is_drawn_from_a_saved_result(check):
     captions = {drawn.caption[:24] for f in REAL if f.check == check for drawn in pictures(f)}
     assert not any(caption.startswith("This picture could not") for caption in captions)
-    assert len(captions) >= len(_PICTURES.get(check, ["a histogram"]))
+    assert len(captions) >= max(1, len(registry.lookup(check).pictures))
 
 
 def test_a_histogram_names_its_classes_and_owns_up_to_outliers():

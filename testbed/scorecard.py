@@ -33,7 +33,7 @@ from testbed.deployments import (
     virtual_transport,
 )
 
-OUT = Path(__file__).parents[1] / "out"
+OUT = Path(__file__).parents[1] / "benchmarks" / "out"
 TIMEOUT_S = 1200
 OUTCOMES = ("found", "false clear", "true clear", "false leak", "undecided", "error")
 DECISIONS = {
@@ -220,7 +220,3 @@ def main(arguments: list[str] | None = None) -> int:
     print("", *table(scored), "", *misses(scored), sep="\n")
     outcomes = {outcome(row, check) for row in scored for check in CHECKS}
     return int(bool(outcomes & {"false clear", "false leak", "error"}))
-
-
-if __name__ == "__main__":
-    sys.exit(main())
