@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -65,3 +66,24 @@ def cli(monkeypatch, capsys):
 def tracer():
     if sys.platform != "linux":
         pytest.skip("tracing needs Linux")
+
+
+@pytest.fixture
+def cache_signal():
+    """Calibrates Flush+Reload, and skips the test where the machine cannot show a hit."""
+    from sidelight.probes.flush_reload import calibrate
+    from sidelight.probes.library import UnavailableError
+
+    if sum(busy < 50 for busy in psutil.cpu_percent(0.3, percpu=True)) < 2:
+        pytest.skip("Flush+Reload needs two idle cores, and other work is running")
+
+    def calibrated():
+        try:
+            calibration = calibrate()
+        except UnavailableError as error:
+            pytest.skip(str(error))
+        if not calibration.has_signal:
+            pytest.skip(f"this machine gives no cache signal: {calibration}")
+        return calibration
+
+    return calibrated

@@ -7,10 +7,8 @@ import pytest
 from sidelight.checks.sampler.audit import audit_sampler
 from sidelight.errors import SidelightError
 from sidelight.files.models import DEFAULT_MODEL
-from sidelight.nucleus.samplers import cache_observer
 from sidelight.nucleus.samplers.adapters import SamplerSpec
 from sidelight.nucleus.samplers.sample_text import text_rows
-from sidelight.probes.flush_reload import Calibration
 from sidelight.probes.library import UnavailableError, native
 from sidelight.sampling import nucleus_sizes
 from sidelight.stats import MinEffect, Plan
@@ -23,12 +21,6 @@ PLAN = Plan(alpha=1e-9, seed=0)
 @pytest.fixture(scope="module")
 def real_rows():
     return text_rows(DEFAULT_MODEL)
-
-
-@pytest.fixture(scope="module")
-def made_rows():
-    rng = np.random.default_rng(0)
-    return (rng.standard_normal((400, 4096)) * rng.uniform(0.5, 6, (400, 1))).astype(np.float32)
 
 
 @pytest.fixture
@@ -111,31 +103,6 @@ def test_the_trace_is_skipped_without_valgrind(made_rows, monkeypatch):
     monkeypatch.setenv("PATH", "")
     (finding,) = audit("sidelight", made_rows, "sampler-trace")
     assert finding.verdict == "skipped"
-
-
-def cache_audit(name, rows, budget_s):
-    (finding,) = audit(name, rows, "sampler-cache", budget_s=budget_s)
-    if finding.verdict == "skipped":
-        pytest.skip(finding.summary)
-    return finding
-
-
-def test_cache_hits_follow_a_loop_over_the_nucleus(made_rows):
-    finding = cache_audit(f"{USERS}:loops_over_the_nucleus", made_rows, budget_s=30)
-    assert (finding.verdict, finding.evidence) == ("leak", "measured")
-
-
-def test_cache_hits_do_not_follow_sidelights_sampler(made_rows):
-    assert cache_audit("sidelight", made_rows, budget_s=2).verdict != "leak"
-
-
-def test_a_machine_with_no_cache_signal_is_skipped_with_its_figures(made_rows, monkeypatch):
-    flat = Calibration(0, 1, 400.0, 410.0, 300, hit_rate=0.01, false_hit_rate=0.01)
-    monkeypatch.setattr(cache_observer, "calibrate", lambda: flat)
-    (finding,) = audit("sidelight", made_rows, "sampler-cache")
-    assert finding.verdict == "skipped"
-    assert "1% of reloads" in finding.summary
-    assert finding.details["calibration"]["miss_cycles"] == 410
 
 
 def test_a_child_that_dies_is_an_error(valgrind, made_rows):

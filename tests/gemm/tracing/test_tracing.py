@@ -12,12 +12,15 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
-from sidelight.gemm.trace import Trace
-from testbed.gemm_shapes import ends_alike, holding, random_shapes, traced
+from sidelight.gemm.blocking import UNBOUNDED
+from testbed.gemm_shapes import ends_alike, holding, random_shapes, ranges, traced
 
 pytestmark = pytest.mark.usefixtures("tracer")
+# On Intel CPUs, MKL packs nothing for a product with a short side, which most random ones have.
+ALWAYS_PACKED = [[1000, 1000, 1000], [900, 1300, 700], [1500, 800, 1100]]
 
 
 def numpy_blas():
@@ -37,6 +40,11 @@ def found(locate):
     return str(locate() or pytest.skip(f"{locate.__name__} is not installed"))
 
 
+def is_bounded(product):
+    """An unbounded range holds any size, so holding alone proves nothing."""
+    return product.path == "blocked" and all(high < UNBOUNDED[1] for _, high in ranges(product))
+
+
 @pytest.mark.parametrize(
     ("locate", "precision", "threads"),
     [
@@ -49,19 +57,24 @@ def found(locate):
     ],
 )
 def test_every_range_holds_the_true_size(locate, precision, threads):
-    shapes = random_shapes(60, seed=threads)
+    shapes = [*ALWAYS_PACKED, *random_shapes(60, seed=threads)]
     products = traced(found(locate), shapes, precision, threads)
+    if locate is torch_mkl and products[0].library.blocking is None:
+        pytest.skip("MKL follows no known loops on this CPU, so it bounds nothing")
     assert holding(shapes, products) == len(shapes)
-    if locate is not torch_mkl:
-        assert sum(product.path == "blocked" for product in products) > 50
+    assert all(map(is_bounded, products[: len(ALWAYS_PACKED)]))
+    if products[0].library.blocking.nest != "mkl-intel":
+        assert sum(map(is_bounded, products[len(ALWAYS_PACKED) :])) > 50
 
 
 def test_mkl_folds_a_few_last_rows_into_a_block():
     shapes = [(513, 120, 240), (1014, 77, 48), (505, 34, 382), (231, 63, 353)]
     products = traced(found(torch_mkl), shapes, "float64")
-    if products[0].library.blocking is None:
-        pytest.skip("MKL follows no known loops on this CPU")
+    blocking = products[0].library.blocking
+    if blocking is None or blocking.nest == "mkl-intel":
+        pytest.skip("on this CPU, MKL runs no known loops for products so small")
     assert holding(shapes, products) == len(shapes)
+    assert all(map(is_bounded, products))
 
 
 def test_both_ends_of_every_range_run_the_same_loops():
@@ -150,26 +163,10 @@ def test_an_interruption_stops_the_program_and_leaves_no_file(tmp_path, stop):
     ) as process:
         while not told.exists() and process.poll() is None:
             time.sleep(0.02)
-        time.sleep(0.1)
+        # Until it sleeps again, the command is still busy starting the program.
+        while psutil.Process(process.pid).status() == psutil.STATUS_RUNNING:
+            time.sleep(0.02)
         process.send_signal(stop)
     assert process.returncode not in (0, 1)
     assert not Path("/proc", told.read_text().strip()).exists()
     assert not list(scratch.iterdir())
-
-
-def test_the_cache_observer_sees_products_or_says_why_not(traced):
-    """Whether there is a signal is up to the machine. test_hits.py checks what is made of one."""
-    run = traced(
-        """
-        import numpy as np
-        a = np.ones((600, 600), "f4")
-        assert all((a @ a)[0, 0] == 600 for _ in range(20))
-        maps = open("/proc/self/maps").read()
-        assert "memfd:sidelight-copy" in maps
-        """,
-        *("--observer", "cache"),
-    )
-    if run.code:
-        assert any(cause in run.stderr for cause in ("reloads took", "Flush+Reload needs"))
-    else:
-        assert Trace.load(run.trace).observer == "measured flush-reload"

@@ -100,7 +100,11 @@ def test_packing_never_changes_the_logits(tiny_model, saved_as):
     from sidelight.lab.builtin.packed_linear import pack_linear_layers
 
     plain, packed = (tiny_model().to(saved_as).float() for _ in range(2))
+    if torch.backends.quantized.engine not in ("x86", "fbgemm"):
+        pytest.skip("this build of torch has no FBGEMM, so nothing is packed")
     pack_linear_layers(packed)
+    unpacked = [layer for layer in packed.modules() if type(layer) is torch.nn.Linear]
+    assert bool(unpacked) == (saved_as is torch.float32)
     ids = torch.tensor([PROMPT])
     with torch.inference_mode():
         torch.testing.assert_close(packed(ids).logits, plain(ids).logits, atol=1e-4, rtol=0)

@@ -96,4 +96,5 @@ def test_both_gpt2_models_have_a_shipped_calibration():
     shipped = {str(c.source): c for c in shipped_calibrations()}
     assert set(shipped) == {"distilbert/distilgpt2 at p = 0.9", "openai-community/gpt2 at p = 0.9"}
     for calibration in shipped.values():
+        assert calibration.fits
         assert all(0 < fit.bound < fit.smallest for fit in calibration.fits)
