@@ -39,7 +39,14 @@ def stream(upstream, proxy, script):
 @pytest.fixture(scope="module")
 def tight(upstream):
     limits = ["--max-body-bytes", "5000", "--max-event-bytes", "1000", "--max-streams", "1"]
-    with running(upstream.url, *QUICK, *limits, "--idle-timeout", "1", "--timeout", "4") as proxy:
+    with running(upstream.url, *QUICK, *limits) as proxy:
+        yield proxy
+
+
+@pytest.fixture(scope="module")
+def impatient(upstream):
+    """Only for tests that expect a timeout, since on a busy machine any request may meet one."""
+    with running(upstream.url, *QUICK, "--idle-timeout", "1") as proxy:
         yield proxy
 
 
@@ -133,8 +140,9 @@ def test_a_client_that_hangs_up_cancels_the_upstream(upstream, proxy, script):
 
 def test_a_fast_upstream_is_held_back(upstream, proxy):
     script = Script([chat("x" * 50_000)[1]] * 2000)
+    earlier = proxy.metric("behind_ticks_total")
     with send_raw(proxy.url, {"model": upstream.will(script)}):
-        assert eventually(lambda: proxy.metric("behind_ticks_total") > 50)
+        assert eventually(lambda: proxy.metric("behind_ticks_total") > earlier + 50)
         assert script.written < 50_000 * 1000
     assert script.hung_up.wait(30)
 
@@ -155,20 +163,29 @@ def test_bad_requests_are_refused(limited, body, status):
     assert response.json()["error"]["message"].startswith("sidelight proxy: the request")
 
 
-@pytest.mark.parametrize(
-    ("steps", "code"),
-    [([OPEN, b"data: " + b"x" * 2000, HANG], b"too_large"), ([OPEN, HANG], b"upstream_timeout")],
-)
-def test_an_endless_event_or_silence_is_an_error(upstream, limited, steps, code):
-    _, frames, whole = stream(upstream, limited, steps)
-    assert (code in b"".join(frames), whole) == (True, False)
+def test_an_endless_event_is_an_error(upstream, limited):
+    _, frames, whole = stream(upstream, limited, [OPEN, b"data: " + b"x" * 2000, HANG])
+    assert (b"too_large" in b"".join(frames), whole) == (True, False)
 
 
-@pytest.mark.parametrize("head", [b"", b"GET /health HTTP/1.1\r\nhost:", b"GET /" + b"x" * 70_000])
-def test_headers_that_never_end_lose_their_connection(limited, head):
-    with socket.create_connection(("127.0.0.1", httpx.URL(limited.url).port), 60) as sock:
+def test_silence_is_an_error(upstream, impatient):
+    _, frames, whole = stream(upstream, impatient, [OPEN, HANG])
+    assert (b"upstream_timeout" in b"".join(frames), whole) == (True, False)
+
+
+def first_bytes(proxy, head):
+    with socket.create_connection(("127.0.0.1", httpx.URL(proxy.url).port), 30) as sock:
         sock.sendall(head)
-        assert sock.recv(12) == (b"HTTP/1.1 400" if len(head) > 65_536 else b"")
+        return sock.recv(12)
+
+
+@pytest.mark.parametrize("head", [b"", b"GET /health HTTP/1.1\r\nhost:"])
+def test_headers_that_never_end_lose_their_connection(impatient, head):
+    assert first_bytes(impatient, head) == b""
+
+
+def test_headers_past_the_limit_are_refused(proxy):
+    assert first_bytes(proxy, b"GET /" + b"x" * 70_000) == b"HTTP/1.1 400"
 
 
 def test_a_request_that_offers_http2_keeps_its_body(upstream, proxy):
@@ -181,10 +198,11 @@ def test_an_answer_over_the_limit_is_a_502(upstream, limited):
     assert stream(upstream, limited, Script([b'{"a":"%s"}' % (b"x" * 6000)], 200, JSON))[0] == 502
 
 
-def test_an_endless_answer_is_cut_off(upstream, limited):
-    script = Script([OPEN, *[WORD, 0.05] * 1200])
-    assert not stream(upstream, limited, script)[2]
-    assert script.hung_up.wait(30)
+def test_an_endless_answer_is_cut_off(upstream):
+    script = Script([OPEN, *[WORD, 0.05] * 1200, STOP, DONE])
+    with running(upstream.url, *QUICK, "--timeout", "1") as proxy:
+        assert not stream(upstream, proxy, script)[2]
+        assert script.hung_up.wait(30)
 
 
 def test_overload_refuses_the_new_stream_and_keeps_the_old(upstream, limited):
