@@ -1,23 +1,64 @@
 import json
+from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from sidelight.findings import Result
+from testbed.mock_engine import MockEngine, serving
 
-pytestmark = pytest.mark.models
+CLOSED = {"before": "leak", "after": "clear"}
 
 
+def demo(cli, family, folder):
+    """What the demo says of one family, whose pictures must all have been drawn."""
+    run = cli("demo", "--family", family, "--out", folder, "--format", "json")
+    assert run.code == 0, run.stderr
+    assert "no samples that can be drawn" not in (folder / "report.html").read_text()
+    return json.loads(run.stdout)["families"][family]
+
+
+@pytest.mark.models
 def test_the_nucleus_loop_closes_a_real_leak_without_llama_cpp(cli, tmp_path, monkeypatch):
     monkeypatch.setattr("sidelight.demo.nucleus.find_libllama", lambda: None)
-    run = cli("demo", "--family", "nucleus", "--out", tmp_path, "--format", "json")
-    assert run.code == 0
-    verdicts = json.loads(run.stdout)["families"]["nucleus"]["verdicts"]
+    verdicts = demo(cli, "nucleus", tmp_path)["verdicts"]
     assert [sides["before"] for sides in verdicts.values()] == ["leak", "leak"]
     assert verdicts["nucleus-fingerprint"]["after"] == "clear"
     assert Result.load(tmp_path / "nucleus-after.json").target.name == "sidelight"
-    report = (tmp_path / "report.html").read_text()
-    assert "sample_top_p" in report
-    assert "no samples that can be drawn" not in report
+    assert "sample_top_p" in (tmp_path / "report.html").read_text()
+
+
+def test_the_stream_loop_closes_every_leak_of_a_mock_engine(cli, tmp_path, monkeypatch):
+    @contextmanager
+    def serve(settings):
+        engine = MockEngine(
+            keys=settings.api_keys,
+            cache=settings.cache,
+            speculation=None if settings.speculation == "off" else "by prompt",
+            honours_salt=True,
+            states_figures=True,
+        )
+        with serving(engine) as url:
+            yield SimpleNamespace(url=url)
+
+    monkeypatch.setattr("sidelight.demo.stream.serve", serve)
+    found = demo(cli, "stream", tmp_path)
+    checks = ("counters", "token-length", "speculation-bursts", "prompt-cache")
+    assert found["verdicts"] == dict.fromkeys(checks, CLOSED)
+    assert float(found["cost"].partition("× the bytes")[0]) > 0
+
+
+@pytest.mark.usefixtures("tracer")
+def test_the_gemm_loop_hides_the_layers_of_a_small_network(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(Path(__file__).parent)
+    monkeypatch.setattr("sidelight.demo.gemm.DEFAULT_MODEL", "models:perceptron")
+    found = demo(cli, "gemm", tmp_path)
+    (after,) = Result.load(tmp_path / "gemm-after.json").findings
+    if "is an unknown build" in after.summary:
+        pytest.skip("this torch's BLAS follows no known loops on this CPU")
+    assert found["verdicts"] == {"gemm-shape": CLOSED}
+    assert float(found["cost"].partition("× the time")[0]) > 0
 
 
 def test_an_unknown_family_is_one_line(cli):
