@@ -24,7 +24,7 @@ from benchmarks.stream.llama_server import (
 )
 from sidelight.findings import Result
 from sidelight.lab import LabSettings, serve
-from sidelight.lab.gguf_conversion import gguf_file
+from sidelight.lab.llama_cpp import gguf_file
 from testbed.certificates import certificate
 
 FOLDER = OUT / "engines"

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from sidelight.files.disk import replacing
-from sidelight.lab.gguf_conversion import gguf_file
+from sidelight.lab.llama_cpp import gguf_file
 
 OUT = Path(__file__).parents[1] / "out"
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -13,7 +13,7 @@ from openai import AuthenticationError, OpenAI
 
 from sidelight.errors import SidelightError
 from sidelight.lab import LabSettings, serve
-from sidelight.lab.gguf_conversion import gguf_file
+from sidelight.lab.llama_cpp import gguf_file
 from sidelight.lab.settings import SMALL_MODEL
 from tests.lab.engines import running
 

@@ -1,49 +1,20 @@
-"""Convert SmolLM2 and its fine-tunes to GGUF, once, in the user's cache folder."""
+"""Convert SmolLM2 and its fine-tunes to GGUF. After a change, raise `CONVERSION_VERSION`."""
 
-import hashlib
 import json
-import os
-import re
 from pathlib import Path
 from typing import Any
 
-from sidelight.errors import SidelightError, require_extra
-from sidelight.files.disk import replacing
+import gguf
+from gguf import TokenType
+
+from sidelight.errors import SidelightError
 from sidelight.files.models import load_pretrained
 from sidelight.terminal import note
 
-# Part of every cached file's name, so a change to the conversion never meets an old file.
-CONVERSION_VERSION = 1
 _QUANTISATION_BLOCK = 32
 
 
-def gguf_file(model: str) -> Path:
-    """`model` if it is a GGUF file; otherwise its 8-bit conversion, made on first use."""
-    if model.lower().endswith(".gguf"):
-        if not Path(model).is_file():
-            raise SidelightError(f"{model}: no such file")
-        return Path(model).resolve()
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    target = cache / "sidelight" / "gguf" / f"{_stem(model)}.v{CONVERSION_VERSION}.q8_0.gguf"
-    if not target.exists():
-        require_extra("models", "torch", "transformers", "gguf")
-        with replacing(target) as scratch:
-            _convert(model, scratch)
-    return target
-
-
-def _stem(model: str) -> str:
-    """A file name for the model. A folder's changes whenever its files do."""
-    folder = Path(model).resolve()
-    if not folder.is_dir():
-        return re.sub(r"[^\w.]+", "-", model)[:200]
-    stamps = sorted((str(file), file.stat().st_mtime_ns) for file in folder.iterdir())
-    return f"{folder.name}-{hashlib.sha256(repr(stamps).encode()).hexdigest()[:12]}"
-
-
-def _convert(name: str, target: Path) -> None:
-    import gguf
-
+def convert(name: str, target: Path) -> None:
     config = load_pretrained("AutoConfig", name)
     if not _is_like_smollm2(config):
         raise SidelightError(
@@ -76,8 +47,6 @@ def _is_like_smollm2(config: Any) -> bool:
 
 
 def _add_shape(writer: Any, config: Any) -> None:
-    import gguf
-
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
     writer.add_block_count(config.num_hidden_layers)
@@ -92,8 +61,6 @@ def _add_shape(writer: Any, config: Any) -> None:
 
 
 def _add_tokenizer(writer: Any, tokenizer: Any) -> None:
-    from gguf import TokenType
-
     described = json.loads(tokenizer.backend_tokenizer.to_str())
     control = {token["id"] for token in described["added_tokens"] if token["special"]}
     ids = range(len(tokenizer))
@@ -110,8 +77,6 @@ def _add_tokenizer(writer: Any, tokenizer: Any) -> None:
 
 
 def _add_weights(writer: Any, model: Any) -> None:
-    import gguf
-
     eight_bit = gguf.GGMLQuantizationType.Q8_0
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, model.config.num_hidden_layers)
     for name, parameter in model.named_parameters():

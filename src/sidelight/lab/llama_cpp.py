@@ -1,15 +1,20 @@
-"""The llama-server command line and environment for a lab's settings."""
+"""The llama-server command line, environment and model files for a lab's settings."""
 
+import hashlib
 import os
+import re
 import shutil
+from pathlib import Path
 
-from sidelight.errors import SidelightError
-from sidelight.lab.gguf_conversion import gguf_file
+from sidelight.errors import SidelightError, require_extra
+from sidelight.files.disk import replacing
 from sidelight.lab.settings import CONTEXT_TOKENS, SERVED_NAME, LabSettings
 
 # llama.cpp's own n-gram defaults (12 to 24 tokens) suit long rewrites of code, and draft next to
 # nothing in a short answer.
 _MATCH_TOKENS = 3
+# Part of every cached file's name, so a change to the conversion never meets an old file.
+CONVERSION_VERSION = 1
 
 
 def invocation(settings: LabSettings, host: str, port: int) -> tuple[list[str], dict[str, str]]:
@@ -70,3 +75,29 @@ def _speculation(settings: LabSettings) -> dict[str, object]:
                 "--spec-ngram-mod-n-min": 1,
                 "--spec-ngram-mod-n-max": settings.draft_window,
             }
+
+
+def gguf_file(model: str) -> Path:
+    """`model` if it is a GGUF file; otherwise its 8-bit conversion, made on first use."""
+    if model.lower().endswith(".gguf"):
+        if not Path(model).is_file():
+            raise SidelightError(f"{model}: no such file")
+        return Path(model).resolve()
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    target = cache / "sidelight" / "gguf" / f"{_stem(model)}.v{CONVERSION_VERSION}.q8_0.gguf"
+    if not target.exists():
+        require_extra("models", "torch", "transformers", "gguf")
+        from sidelight.lab.gguf_conversion import convert
+
+        with replacing(target) as scratch:
+            convert(model, scratch)
+    return target
+
+
+def _stem(model: str) -> str:
+    """A file name for the model. A folder's changes whenever its files do."""
+    folder = Path(model).resolve()
+    if not folder.is_dir():
+        return re.sub(r"[^\w.]+", "-", model)[:200]
+    stamps = sorted((str(file), file.stat().st_mtime_ns) for file in folder.iterdir())
+    return f"{folder.name}-{hashlib.sha256(repr(stamps).encode()).hexdigest()[:12]}"

@@ -47,10 +47,8 @@ class LabSettings:
     def _bad_value(self) -> str | None:
         kinds = {"engine": EngineName, "speculation": Speculation, "cache": CacheSharing}
         for name, kind in kinds.items():
-            if getattr(self, name) not in get_args(kind):
-                return (
-                    f'--{name} is one of {", ".join(get_args(kind))}, not "{getattr(self, name)}"'
-                )
+            if (given := getattr(self, name)) not in get_args(kind):
+                return f'--{name} is one of {", ".join(get_args(kind))}, not "{given}"'
         if not 1 <= self.draft_window <= MAX_DRAFT_WINDOW:
             return f"--draft-window must be from 1 to {MAX_DRAFT_WINDOW}"
         if not 0 <= self.dummy_jobs <= 1:

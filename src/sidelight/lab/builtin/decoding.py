@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sidelight.lab.builtin.drafters import Drafter, Model
+from sidelight.sampling import sample_top_p
 
 Choose = Callable[[NDArray[np.float32]], int]
 """Picks a token from one row of logits. Called once for each token of the answer, in order."""
@@ -16,7 +17,6 @@ Choose = Callable[[NDArray[np.float32]], int]
 def chooser(temperature: float, top_p: float, seed: int | None) -> Choose:
     if temperature == 0:
         return lambda logits: int(logits.argmax())
-    from sidelight.sampling import sample_top_p
 
     rng = np.random.default_rng(seed)
     return lambda logits: int(sample_top_p(logits, top_p, temperature=temperature, seed=rng))

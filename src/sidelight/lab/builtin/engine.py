@@ -59,14 +59,12 @@ class Engine:
     def answer(self, body: RequestBody, key: str, *, chat: bool) -> tuple[Tally, Passes]:
         """Raises ValueError at once for a request that cannot be served."""
         prompt = self._prompt(body, chat)
-        room = self._context_tokens - len(prompt)
-        if room < 1:
+        if len(prompt) >= self._context_tokens:
             raise ValueError(
                 f"the prompt has {len(prompt)} tokens; the limit is {self._context_tokens - 1}"
             )
-        limit = min(body.max_completion_tokens or body.max_tokens or room, room)
         tally = Tally(len(prompt))
-        return tally, self._passes(body, key, prompt, limit, self._chooser(body), tally)
+        return tally, self._passes(body, key, prompt, self._chooser(body), tally)
 
     def _prompt(self, body: RequestBody, chat: bool) -> list[int]:
         if not (body.messages if chat else body.prompt):
@@ -125,14 +123,10 @@ class Engine:
         )
 
     def _passes(
-        self,
-        body: RequestBody,
-        key: str,
-        prompt: list[int],
-        limit: int,
-        choose: Choose,
-        tally: Tally,
+        self, body: RequestBody, key: str, prompt: list[int], choose: Choose, tally: Tally
     ) -> Passes:
+        room = self._context_tokens - len(prompt)
+        limit = min(body.max_completion_tokens or body.max_tokens or room, room)
         scope = self._scope(body, key)
         starts = [cache.longest_prefix(scope, prompt) for _, cache in self._models]
         views = [CachedModel(m, start) for (m, _), start in zip(self._models, starts, strict=True)]

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 _BYTE_FALLBACK = re.compile(r"<0x([0-9A-F]{2})>")
+# Byte-level BPE spells a printable byte as itself, and these in order from U+0100.
+_BYTE_LEVEL = dict(enumerate([*range(0x21), *range(0x7F, 0xA1), 0xAD], start=0x100))
 
 
 class Vocabulary:
@@ -27,15 +29,6 @@ class Vocabulary:
         """Every token that `text` could begin with."""
         heads = (text[:length] for length in range(1, min(len(text), self._longest) + 1))
         return [self._tokens[head] for head in heads if head in self._tokens]
-
-
-def _byte_level_table() -> dict[int, int]:
-    """Byte-level BPE spells a printable byte as itself, and the rest in order from U+0100."""
-    printable = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
-    return {0x100 + n: byte for n, byte in enumerate(sorted(set(range(0x100)) - printable))}
-
-
-_BYTE_LEVEL = _byte_level_table()
 
 
 def _byte_level(piece: str) -> bytes:
