@@ -20,7 +20,6 @@ import numpy as np
 from benchmarks.fuzz.guidance import instrument
 from sidelight.errors import SidelightError
 from sidelight.nucleus.index.manifest import MANIFEST, Index
-from sidelight.nucleus.index.runners import in_turn
 from sidelight.nucleus.index.shard import Label
 from sidelight.nucleus.match import fitting, matching
 from sidelight.nucleus.match.calibration import CALIBRATION, shipped_calibrations
@@ -78,7 +77,7 @@ def one_input(raw):
     with suppress(SidelightError):
         index = Index.open(FOLDER)
         calibration = fitting.current(index)
-        matching.match(index, SIZES[20:70].astype(float), calibration, calibration.noise, in_turn)
+        matching.match(index, SIZES[20:70].astype(float), calibration, calibration.noise, map)
         for shard in index.shards:
             assert len(shard.documents()) == len(shard.labels())
 

@@ -17,7 +17,6 @@ import numpy as np
 from benchmarks.fuzz.guidance import instrument
 from sidelight.errors import SidelightError
 from sidelight.nucleus.index.manifest import Index
-from sidelight.nucleus.index.runners import in_turn
 from sidelight.nucleus.index.shard import Label
 from sidelight.nucleus.match import fitting, matching
 from sidelight.nucleus.match.calibration import shipped_calibrations
@@ -50,7 +49,7 @@ def one_input(raw):
     with suppress(SidelightError):
         file = TraceFile.read(PATH)
         file.check_source(INDEX.source)
-        answer = matching.match(INDEX, file.series(), CALIBRATION, CALIBRATION.noise, in_turn)
+        answer = matching.match(INDEX, file.series(), CALIBRATION, CALIBRATION.noise, map)
         json.dumps(asdict(answer), allow_nan=False)
         file.errors()
 

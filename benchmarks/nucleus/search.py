@@ -20,9 +20,10 @@ from threading import Event
 import numpy as np
 
 from sidelight.nucleus.index.manifest import Index
-from sidelight.nucleus.index.runners import in_turn, on_threads
+from sidelight.nucleus.index.runners import on_threads
 from sidelight.nucleus.index.shard import Label
 from sidelight.nucleus.match import fitting, matching
+from sidelight.nucleus.match import search as scans
 from sidelight.nucleus.match.calibration import CALIBRATION, Calibration, Noise
 from sidelight.nucleus.match.search import FASTEST, within
 
@@ -91,10 +92,11 @@ def peers(scratch: Path):
 
     finite = np.ones(len(norms[0]), bool)
     rows = []
-    for threads, run in ((1, in_turn), (len(os.sched_getaffinity(0)), on_threads)):
+    for threads, run in ((1, map), (len(os.sched_getaffinity(0)), on_threads)):
 
         def ours(trace, path=FASTEST, run=run):
-            return [hit.position for hit in within(index.shards, trace, radius, run, path=path)]
+            scans.FASTEST = path
+            return [hit.position for hit in within(index.shards, trace, radius, run)]
 
         def peer(scan, run=run):
             return lambda trace: np.concatenate(list(run(partial(scan, trace), [0, 1])))

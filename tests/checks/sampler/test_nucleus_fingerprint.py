@@ -2,24 +2,25 @@ import numpy as np
 import pytest
 
 from sidelight.checks.sampler.nucleus_fingerprint import nucleus_fingerprint
+from sidelight.nucleus.match.calibration import shipped_calibrations
 from sidelight.nucleus.match.identified_share import Share
+from sidelight.nucleus.samplers.size_contrast import Channel
 from sidelight.stats import Plan
 from tests.nucleus.synthetic import prose
 
 TEXT = prose(2000)
+(DISTILGPT2,) = (c for c in shipped_calibrations() if "distilgpt2" in c.source.model)
 
 
-def audit(seconds_of, text=TEXT, *, measured=True, seed=0, **named):
+def audit(seconds_of, text=TEXT, *, measured=True, seed=0, observed="Step times", **named):
     rng = np.random.default_rng(seed)
     sizes = rng.permutation(text)
 
     def time_rows(rows):
         return seconds_of(text[rows], rng)
 
-    timer = time_rows if measured else None
-    return nucleus_fingerprint(
-        text, sizes, seconds_of(sizes, rng), Plan(seed=seed), timer, "distilgpt2", 0.9, **named
-    )
+    channel = Channel(observed, sizes, seconds_of(sizes, rng), time_rows if measured else None)
+    return nucleus_fingerprint(text, channel, Plan(seed=seed), DISTILGPT2, **named)
 
 
 def linear(noise_tokens):
@@ -94,8 +95,9 @@ def test_a_chance_correlation_in_few_samples_is_not_replayed_into_a_leak(monkeyp
         "sidelight.checks.sampler.nucleus_fingerprint.shares", lambda *_: flattering
     )
     noise = np.random.default_rng(0).normal(size=128)
-    assert nucleus_fingerprint(TEXT, TEXT[:128], noise, Plan(seed=0)).verdict == "clear"
-    assert nucleus_fingerprint(TEXT, TEXT[:128], TEXT[:128], Plan(seed=0)).verdict == "leak"
+    for observations, verdict in ((noise, "clear"), (TEXT[:128].astype(float), "leak")):
+        channel = Channel("Step times", TEXT[:128], observations, None)
+        assert nucleus_fingerprint(TEXT, channel, Plan(seed=0)).verdict == verdict
 
 
 def test_without_a_timer_the_finding_is_labelled_simulated():

@@ -30,10 +30,10 @@ from sidelight.nucleus.index.cluster import running_on
 from sidelight.nucleus.index.corpus import read_documents
 from sidelight.nucleus.index.manifest import Index
 from sidelight.nucleus.index.indexer import build
-from sidelight.nucleus.index.runners import in_turn
 from sidelight.nucleus.index.scorer import Scorer
-from sidelight.nucleus.match.search import within
+from sidelight.nucleus.match import search
 
+search.SPAN_TOKENS = 5000
 signal.alarm(1200)  # a stuck cluster fails the test, and goes with this process
 
 def die_once(mark, function, job):
@@ -43,7 +43,7 @@ def die_once(mark, function, job):
         return function(job)
     os.kill(os.getpid(), signal.SIGKILL)
 
-with running_on("local", in_turn) as run:
+with running_on("local", map) as run:
     def killing(mark):
         return lambda function, jobs: run(partial(die_once, Path(mark).absolute(), function), jobs)
 
@@ -51,8 +51,8 @@ with running_on("local", in_turn) as run:
     build(Path("on-ray"), documents, scorer, killing("killed-indexing"))
     shards = Index.open(Path("sizes")).shards
     trace = shards[0].documents()[0][100:350]
-    runners = in_turn, killing("killed-searching")
-    hits = [within(shards, trace, 9, runner, span_tokens=5000) for runner in runners]
+    runners = map, killing("killed-searching")
+    hits = [search.within(shards, trace, 9, runner) for runner in runners]
 
     import ray
     children = {p.pid: " ".join(p.cmdline()) for p in psutil.Process().children(recursive=True)}

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -140,17 +141,17 @@ KILLED_AT_A_BATCH = """
 import itertools, os, signal, sys
 from pathlib import Path
 from sidelight.nucleus.index.corpus import read_documents
-from sidelight.nucleus.index.indexer import build
+from sidelight.nucleus.index import indexer
 from sidelight.nucleus.index.scorer import Scorer
 
-count = itertools.count(1)
+indexer.SHARD_TOKENS, count = 3000, itertools.count(1)
 def run(function, jobs):
     for job in jobs:
         if next(count) == int(sys.argv[3]):
             os.kill(os.getpid(), signal.SIGKILL)
         yield function(job)
 documents = read_documents(sys.argv[4:], "text")
-build(Path(sys.argv[1]), documents, Scorer.load(sys.argv[2], 0.9), run, 3000)
+indexer.build(Path(sys.argv[1]), documents, Scorer.load(sys.argv[2], 0.9), run)
 """
 
 
@@ -165,7 +166,8 @@ def test_a_killed_run_resumes_without_scoring_anything_twice(tmp_path, tiny_mode
             scored.extend(jobs)
             return map(function, jobs)
 
-        return build(folder, read_documents(files, "text"), scorer, run, 3000)[0], len(scored)
+        with patch("sidelight.nucleus.index.indexer.SHARD_TOKENS", 3000):
+            return build(folder, read_documents(files, "text"), scorer, run)[0], len(scored)
 
     whole, batches = counted_build(tmp_path / "whole")
     fatal = batches // 2 + 1

@@ -1,5 +1,6 @@
 import tempfile
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -11,7 +12,18 @@ from sidelight.nucleus.match import _search
 from sidelight.nucleus.match.search import LEVEL_FLOOR, LEVELS, correlated, within
 from tests.nucleus.synthetic import index_of, prose
 
-every_path = pytest.mark.parametrize("path", _search.paths())
+
+@pytest.fixture(scope="module", params=_search.paths())
+def path(request):
+    with patch("sidelight.nucleus.match.search.FASTEST", request.param):
+        yield
+
+
+every_path = pytest.mark.usefixtures("path")
+
+
+def spans_of(tokens):
+    return patch("sidelight.nucleus.match.search.SPAN_TOKENS", tokens)
 
 
 def every_window(shards, steps):
@@ -45,15 +57,14 @@ def corpora(draw):
 @every_path
 @settings(max_examples=120)
 @given(corpora(), st.floats(0, 1))
-def test_distance_search_equals_brute_force(path, corpus, quantile):
+def test_distance_search_equals_brute_force(corpus, quantile):
     shards, trace, span = corpus
     distances = {at: np.linalg.norm(w - trace) for at, w in every_window(shards, len(trace))}
     # The radius only just holds one window, which is where a wrong lower bound would show.
     edge = np.quantile([*distances.values()] or [5], quantile**4, method="lower")
     radius = edge * (1 + 1e-12)
-    with tempfile.TemporaryDirectory() as folder:
-        index = index_of(Path(folder), *shards)
-        hits = within(index.shards, trace, radius, path=path, span_tokens=span)
+    with tempfile.TemporaryDirectory() as folder, spans_of(span):
+        hits = within(index_of(Path(folder), *shards).shards, trace, radius)
     expected = {at: distance for at, distance in distances.items() if distance <= radius}
     assert [(hit.shard, hit.position) for hit in hits] == list(expected)
     assert [hit.score for hit in hits] == pytest.approx(list(expected.values()))
@@ -62,7 +73,7 @@ def test_distance_search_equals_brute_force(path, corpus, quantile):
 @every_path
 @settings(max_examples=60)
 @given(corpora(), st.floats(0.05, 0.95))
-def test_correlation_search_equals_brute_force(path, corpus, threshold):
+def test_correlation_search_equals_brute_force(corpus, threshold):
     shards, trace, span = corpus
     queries = np.stack([trace, trace[::-1]]) - trace.mean()
     queries /= np.linalg.norm(queries[0]) or 1
@@ -71,9 +82,8 @@ def test_correlation_search_equals_brute_force(path, corpus, threshold):
         levels = LEVELS[np.minimum(window, len(LEVELS) - 1)].astype(float)
         for number, query in enumerate(queries):
             exact[*at, number] = query @ levels / max(levels.std(), LEVEL_FLOOR) / len(trace) ** 0.5
-    with tempfile.TemporaryDirectory() as folder:
-        index = index_of(Path(folder), *shards)
-        hits, _ = correlated(index.shards, queries, threshold, path=path, span_tokens=span)
+    with tempfile.TemporaryDirectory() as folder, spans_of(span):
+        hits, _ = correlated(index_of(Path(folder), *shards).shards, queries, threshold)
     found = {(hit.shard, hit.position, hit.query): hit.score for hit in hits}
     assert found == pytest.approx({key: exact[key] for key in found}, abs=1e-4)
     assert all(abs(r) >= threshold - 1e-4 for r in found.values())
@@ -81,20 +91,20 @@ def test_correlation_search_equals_brute_force(path, corpus, threshold):
 
 
 @every_path
-def test_power_is_the_sum_of_squared_correlations_cut_to_the_threshold(path, tmp_path):
+def test_power_is_the_sum_of_squared_correlations_cut_to_the_threshold(tmp_path):
     sizes, query = prose(5000), np.random.default_rng(1).normal(size=40)
     query = (query - query.mean()) / query.std() / 40**0.5
     r = np.array([np.corrcoef(w, query)[0, 1] for w in sliding_window_view(LEVELS[sizes], 40)])
-    _, power = correlated(index_of(tmp_path, {"a": sizes}).shards, query[None], 0.3, path=path)
+    _, power = correlated(index_of(tmp_path, {"a": sizes}).shards, query[None], 0.3)
     assert power[0] == pytest.approx(np.minimum(r**2, 0.09).sum(), rel=1e-3)
 
 
 @every_path
-def test_sizes_that_differ_by_65536_are_not_confused(path, tmp_path):
+def test_sizes_that_differ_by_65536_are_not_confused(tmp_path):
     sizes = prose(500)
     index = index_of(tmp_path, {"low": sizes, "high": sizes + 65_536})
-    assert [h.position for h in within(index.shards, sizes[9:99], 10, path=path)] == [9]
-    assert [h.position for h in within(index.shards, sizes[9:99] + 65_536, 10, path=path)] == [509]
+    assert [h.position for h in within(index.shards, sizes[9:99], 10)] == [9]
+    assert [h.position for h in within(index.shards, sizes[9:99] + 65_536, 10)] == [509]
 
 
 @pytest.mark.parametrize(

@@ -2,23 +2,23 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
-from typing import Literal
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.random import Generator
 from scipy import special, stats
 
 from sidelight.checks.check import Check
 from sidelight.checks.sampler import sampler_timing
 from sidelight.checks.sampler.session import Session
-from sidelight.findings import Finding, Quantity
-from sidelight.nucleus.index.shard import Shard
+from sidelight.findings import Evidence, Finding, Quantity
+from sidelight.nucleus.index.shard import Shard, Sizes
 from sidelight.nucleus.match import shape
-from sidelight.nucleus.match.calibration import shipped_calibrations
+from sidelight.nucleus.match.calibration import Calibration, shipped_calibrations
 from sidelight.nucleus.match.identified_share import Observer, Share, scratch_shard, shares
 from sidelight.nucleus.match.search import Series
+from sidelight.nucleus.samplers.size_contrast import Channel, Observe
 from sidelight.stats import Plan
 
 CHECK = Check(
@@ -53,18 +53,10 @@ def run(session: Session, plan: Plan) -> Finding:
     if not session.channels:
         sampler_timing.run(session, plan)
     source, opened = max(reversed(session.channels), key=lambda pair: _promise(pair[0]))
-    channel = opened()
-    return nucleus_fingerprint(
-        session.bench.sizes,
-        channel.sizes,
-        channel.observations,
-        plan,
-        channel.observe,
-        model=session.model,
-        top_p=session.spec.top_p,
-        observed=channel.name,
-        evidence="traced" if source.evidence == "traced" else "measured",
-    )
+    evidence: Evidence = "traced" if source.evidence == "traced" else "measured"
+    used = {"model": session.model, "top_p": session.spec.top_p}
+    calibration = next((c for c in shipped_calibrations() if not c.source.difference(used)), None)
+    return nucleus_fingerprint(session.bench.sizes, opened(), plan, calibration, evidence)
 
 
 def _promise(finding: Finding) -> float:
@@ -75,25 +67,14 @@ def _promise(finding: Finding) -> float:
 
 
 def nucleus_fingerprint(
-    text_sizes: ArrayLike,
-    sizes: ArrayLike,
-    observations: ArrayLike,
+    text_sizes: Sizes,
+    channel: Channel,
     plan: Plan,
-    observe_rows: Callable[[range], ArrayLike] | None = None,
-    model: str = "",
-    top_p: float = 0.9,
-    *,
-    observed: str = "Step times",
-    evidence: Literal["measured", "traced"] = "measured",
+    calibration: Calibration | None = None,
+    evidence: Evidence = "measured",
 ) -> Finding:
-    """Look for planted passages by what was observed, and simulate the share by length.
-
-    `observations[i]`, in any unit, belongs to a step whose nucleus held `sizes[i]` tokens.
-    `observe_rows` observes the steps of the text at the given positions afresh, in order.
-    `observed` names the observations in the summary: a plural, such as "Cache-hit counts".
-    """
-    text_sizes, sizes = np.asarray(text_sizes, np.int64), np.asarray(sizes, np.int64)
-    observations = np.asarray(observations, np.float64)
+    """Look for planted passages by what was observed, and simulate the share by length."""
+    observed, sizes, observations = channel.name, channel.sizes, channel.observations
     if len(text_sizes) < _LEAST_TOKENS or len(sizes) < _LEAST_SAMPLES:
         return CHECK.skipped(
             f"It needs {_LEAST_TOKENS} tokens of text and {_LEAST_SAMPLES} observed steps, and "
@@ -118,11 +99,9 @@ def nucleus_fingerprint(
             raw=raw | {"planted": []},
         )
     rng, length = plan.rng(CHECK.name), min(_PLANTED_TOKENS, len(text_sizes))
-    used = {"model": model, "top_p": top_p}
-    calibration = next((c for c in shipped_calibrations() if not c.source.difference(used)), None)
     observer = Observer(sizes, observations, rng)
     with scratch_shard(text_sizes) as text:
-        planted = list(_plant(text, length, observe_rows, rng)) if observe_rows else []
+        planted = list(_plant(text, length, channel.observe, rng)) if channel.observe else []
         by_length = shares(text, observer, calibration, rng)
 
     found = [place for passage in planted if (place := passage.found)]
@@ -166,15 +145,13 @@ def nucleus_fingerprint(
     )
 
 
-def _plant(
-    text: Shard, length: int, observe_rows: Callable[[range], ArrayLike], rng: np.random.Generator
-) -> Iterator[_Planted]:
+def _plant(text: Shard, length: int, observe: Observe, rng: Generator) -> Iterator[_Planted]:
     """Observe passages that do not overlap. The search is given the observations alone."""
     count, spare = divmod(text.entry.tokens, length)
     offsets = rng.integers(spare + 1) + length * rng.permutation(count)[:_PLANTED_PASSAGES]
     deadline = time.monotonic() + _PLANTING_S
     for offset in offsets.tolist():
-        trace = np.asarray(observe_rows(range(offset, offset + length)), np.float64)
+        trace = observe(range(offset, offset + length))
         yield _Planted(offset, trace, shape.find([text], trace, edits=False))
         if time.monotonic() > deadline:
             return

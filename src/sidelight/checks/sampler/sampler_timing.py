@@ -3,8 +3,7 @@
 from sidelight.checks.check import Check
 from sidelight.checks.sampler.session import Session
 from sidelight.findings import Finding, seconds
-from sidelight.nucleus.samplers.size_contrast import Channel, Contrast, contrast
-from sidelight.nucleus.samplers.timing import Bench
+from sidelight.nucleus.samplers.size_contrast import Contrast, contrast
 from sidelight.stats import MinEffect, Plan
 
 CHECK = Check(
@@ -20,18 +19,12 @@ MIN_EFFECT = MinEffect(0.01, relative=True)
 
 
 def run(session: Session, plan: Plan) -> Finding:
-    session.require_varied_sizes()
-    finding, channel = sampler_timing(session.bench, plan, session.budget_s)
-    session.channels.append((finding, lambda: channel))
-    return finding
-
-
-def sampler_timing(bench: Bench, plan: Plan, budget_s: float) -> tuple[Finding, Channel]:
     """Time the step on rows drawn at random from the smaller and larger halves of the sizes."""
-    rng = plan.rng(CHECK.name)
+    session.require_varied_sizes()
+    bench, rng = session.bench, plan.rng(CHECK.name)
     step_s = bench.time_rows(rng.integers(len(bench.rows), size=32)).mean()  # also warms up
     plan = plan.or_min_effect(MIN_EFFECT)
-    timed = contrast(bench.time_rows, bench.sizes, plan, rng, most=budget_s / step_s)
+    timed = contrast(bench.time_rows, bench.sizes, plan, rng, most=session.budget_s / step_s)
     details = {
         "rank_correlation": timed.correlation,
         "median_s": timed.median,
@@ -39,7 +32,8 @@ def sampler_timing(bench: Bench, plan: Plan, budget_s: float) -> tuple[Finding, 
         "tests": timed.comparison.tests,
     }
     finding = CHECK.compared(timed.comparison, _summary(timed), details=details, raw=timed.raw())
-    return finding, timed.channel("Step times", bench.time_rows)
+    session.channels.append((finding, lambda: timed.channel("Step times", bench.time_rows)))
+    return finding
 
 
 def _summary(timed: Contrast) -> str:

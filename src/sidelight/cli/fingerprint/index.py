@@ -39,7 +39,6 @@ def command(
     from sidelight.nucleus.index.cluster import running_on
     from sidelight.nucleus.index.corpus import corpus_files, read_documents
     from sidelight.nucleus.index.indexer import build, existing
-    from sidelight.nucleus.index.runners import in_turn
     from sidelight.nucleus.index.scorer import Scorer
 
     # Asks torch for huge pages: each batch's logits otherwise cost 50,000 page faults.
@@ -54,7 +53,7 @@ def command(
     if window is None and held and model in (None, held.source.model):
         window = held.source.window
     scorer = Scorer.load(model or (held.source.model if held else DEFAULT_MODEL), top_p, window)
-    with running_on(ray, in_turn, gpu=True) as run:
+    with running_on(ray, map, gpu=True) as run:
         index, tally = build(out, chain([first], documents), scorer, run)
 
     shards = index.manifest.shards

@@ -7,6 +7,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 from urllib.parse import urlsplit
@@ -38,7 +39,7 @@ def running_on(address: str | None, otherwise: Runner, *, gpu: bool = False) -> 
     try:
         with redirect_stdout(sys.stderr):  # Ray prints the news of a dead worker
             _start(ray) if address == "local" else _join(ray, address)
-            yield _RayRunner(ray, gpu=gpu)
+            yield partial(_on_ray, ray, gpu)
     except ray.exceptions.RayError as error:
         cause = getattr(error, "cause", error)
         raise SidelightError(f"on Ray: {cause}") from error
@@ -75,25 +76,19 @@ def _join(ray: Any, address: str) -> None:
         raise SidelightError(f"cannot join a Ray cluster at {address}: {error}") from error
 
 
-class _RayRunner:
-    def __init__(self, ray: Any, *, gpu: bool) -> None:
-        self._ray = ray
-        resources = ray.cluster_resources()
-        gpus = 1 if gpu and resources.get("GPU", 0) >= 1 else 0
-        # max_calls=0 keeps a GPU worker, and so its model, from one job to the next.
-        self._task = ray.remote(num_gpus=gpus, max_retries=_RETRIES, max_calls=0)(_call)
-        self._in_flight = 4 * max(1, int(resources.get("CPU", 1)))
-
-    def __call__(
-        self, function: Callable[[Job], Outcome], jobs: Sequence[Job], /
-    ) -> Iterator[Outcome]:
-        pending: deque[Any] = deque()
-        for job in jobs:
-            pending.append(self._task.remote(function, job))
-            if len(pending) >= self._in_flight:
-                yield self._ray.get(pending.popleft())
-        while pending:
-            yield self._ray.get(pending.popleft())
+def _on_ray(
+    ray: Any, gpu: bool, function: Callable[[Job], Outcome], jobs: Sequence[Job], /
+) -> Iterator[Outcome]:
+    resources = ray.cluster_resources()
+    gpus = 1 if gpu and resources.get("GPU", 0) >= 1 else 0
+    # max_calls=0 keeps a GPU worker, and so its model, from one job to the next.
+    task = ray.remote(num_gpus=gpus, max_retries=_RETRIES, max_calls=0)(_call)
+    pending: deque[Any] = deque()
+    for job in jobs:
+        pending.append(task.remote(function, job))
+        if len(pending) >= 4 * max(1, resources.get("CPU", 1)):
+            yield ray.get(pending.popleft())
+    yield from map(ray.get, pending)
 
 
 def _call(function: Callable[[Job], Outcome], job: Job) -> Outcome:

@@ -11,7 +11,7 @@ from sidelight.errors import SidelightError
 from sidelight.nucleus.index.corpus import Document
 from sidelight.nucleus.index.journal import Journal, open_journal
 from sidelight.nucleus.index.manifest import MANIFEST, Index
-from sidelight.nucleus.index.runners import Runner, in_turn
+from sidelight.nucleus.index.runners import Runner
 from sidelight.nucleus.index.scorer import Scorer
 from sidelight.nucleus.index.shard import Label, Sizes
 from sidelight.nucleus.sizes.source import Source
@@ -41,30 +41,26 @@ def existing(folder: Path) -> Index | None:
 
 
 def build(
-    folder: Path,
-    documents: Iterable[Document],
-    scorer: Scorer,
-    run: Runner = in_turn,
-    shard_tokens: int = SHARD_TOKENS,
+    folder: Path, documents: Iterable[Document], scorer: Scorer, run: Runner = map
 ) -> tuple[Index, Tally]:
     with _only_writer(folder):
         index = _open_for(folder, scorer.source)
         held = [label for shard in index.shards for label in shard.labels()]
         by_origin = {(label.origin, label.record): label for label in held}
         tally = Tally()
-        for labels, texts in _groups(_unseen(documents, held, tally), scorer, shard_tokens):
-            index.mark(finished=False)
+        for labels, texts in _groups(_unseen(documents, held, tally), scorer):
+            index.commit(finished=False)
             edited = {old for new in labels if (old := by_origin.get((new.origin, new.record)))}
             with open_journal(folder) as journal:
                 index.add(labels, score(texts, scorer, run, journal), drop=edited)
             tally.added += len(labels) - len(edited)
             tally.replaced += len(edited)
-        index.mark(finished=True)
+        index.commit(finished=True)
     return index, tally
 
 
 def score(
-    texts: Sequence[Tokens], scorer: Scorer, run: Runner = in_turn, journal: Journal | None = None
+    texts: Sequence[Tokens], scorer: Scorer, run: Runner = map, journal: Journal | None = None
 ) -> list[Sizes]:
     """For each text, the nucleus size of the distribution that follows each token."""
     sizes = [np.empty(len(tokens), dtype=np.int64) for tokens in texts]
@@ -122,7 +118,7 @@ def _unseen(documents: Iterable[Document], held: list[Label], tally: Tally) -> I
 
 
 def _groups(
-    documents: Iterable[Document], scorer: Scorer, shard_tokens: int
+    documents: Iterable[Document], scorer: Scorer
 ) -> Iterator[tuple[list[Label], list[Tokens]]]:
     labels, texts, count = [], [], 0
     for document in documents:
@@ -130,7 +126,7 @@ def _groups(
             labels.append(document.label)
             texts.append(tokens)
             count += len(tokens)
-        if count >= shard_tokens:
+        if count >= SHARD_TOKENS:
             yield labels, texts
             labels, texts, count = [], [], 0
     if labels:

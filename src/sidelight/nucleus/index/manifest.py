@@ -5,13 +5,14 @@ reader or a kill only ever meets a whole index.
 """
 
 from collections.abc import Sequence, Set
+from itertools import count
 from pathlib import Path
 from typing import Self
 
 from sidelight.errors import SidelightError
+from sidelight.files.versions import Stored
 from sidelight.nucleus.index.shard import Label, Shard, ShardEntry, Sizes
 from sidelight.nucleus.sizes.source import Source
-from sidelight.nucleus.stored import Stored
 
 MANIFEST = "index.json"
 
@@ -42,9 +43,8 @@ class Index:
 
     @classmethod
     def create(cls, folder: Path, source: Source) -> Self:
-        manifest = Manifest(source=source)
-        manifest.save(folder / MANIFEST)
-        return cls(folder, manifest)
+        Manifest(source=source).save(folder / MANIFEST)
+        return cls.open(folder)
 
     @property
     def source(self) -> Source:
@@ -66,23 +66,13 @@ class Index:
                 "fingerprint index command again to resume"
             )
 
-    def mark(self, *, finished: bool) -> None:
-        self._commit(finished=finished)
-
     def add(
         self, labels: Sequence[Label], documents: Sequence[Sizes], drop: Set[Label] = frozenset()
     ) -> None:
         """Add a shard and take out the documents in `drop`, in one step."""
-        number = max((int(e.file[6:-4]) for e in self.manifest.shards), default=0)
-        entries = []
-
-        def write(labels: Sequence[Label], documents: Sequence[Sizes]) -> None:
-            nonlocal number
-            number += 1
-            path = self.folder / f"shard-{number:06}.bin"
-            entries.append(Shard.write(path, labels, documents).entry)
-
-        rewritten = []
+        last = max((int(e.file[6:-4]) for e in self.manifest.shards), default=0)
+        paths = (self.folder / f"shard-{number:06}.bin" for number in count(last + 1))
+        written, rewritten = [], []
         for shard in self.shards if drop else []:
             held = shard.labels()
             if not drop.isdisjoint(held):
@@ -90,14 +80,14 @@ class Index:
                 rewritten.append(shard)
                 sizes = shard.documents()
                 if kept := [i for i, label in enumerate(held) if label not in drop]:
-                    write([held[i] for i in kept], [sizes[i] for i in kept])
-        write(labels, documents)
-        gone = {shard.entry.file for shard in rewritten}
-        self._commit(shards=(*(e for e in self.manifest.shards if e.file not in gone), *entries))
+                    rest = [held[i] for i in kept], [sizes[i] for i in kept]
+                    written.append(Shard.write(next(paths), *rest))
+        written.append(Shard.write(next(paths), labels, documents))
+        self.commit(shards=tuple(s.entry for s in self.shards + written if s not in rewritten))
         for shard in rewritten:
             shard.path.unlink()
 
-    def _commit(self, **changes: object) -> None:
+    def commit(self, **changes: object) -> None:
         manifest = self.manifest.model_copy(update=changes)
         manifest.save(self.folder / MANIFEST)
         self.manifest = manifest

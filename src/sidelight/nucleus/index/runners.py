@@ -1,4 +1,4 @@
-"""Where jobs run. Every runner gives the same results, in the order of the jobs."""
+"""Where jobs run. Every runner gives the same results as `map`, which is one of them."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -13,10 +13,6 @@ class Runner(Protocol):
     def __call__(
         self, function: Callable[[Job], Outcome], jobs: Sequence[Job], /
     ) -> Iterator[Outcome]: ...
-
-
-def in_turn(function: Callable[[Job], Outcome], jobs: Sequence[Job], /) -> Iterator[Outcome]:
-    return map(function, jobs)
 
 
 def on_threads(function: Callable[[Job], Outcome], jobs: Sequence[Job], /) -> Iterator[Outcome]:

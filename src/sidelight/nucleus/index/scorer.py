@@ -9,7 +9,8 @@ from typing import Any
 from sidelight.errors import SidelightError, require_extra
 from sidelight.files.models import load_causal
 from sidelight.nucleus.index.shard import Sizes
-from sidelight.nucleus.sizes.source import Source, check_top_p, describe, weights_digest
+from sidelight.nucleus.sizes.source import Source, describe, weights_digest
+from sidelight.nucleus.sizes.top_p import check_top_p
 from sidelight.nucleus.sizes.windows import Tokens, Window
 
 
@@ -48,15 +49,11 @@ class Scorer:
 
 @lru_cache(maxsize=1)
 def _loaded(location: str) -> tuple[Any, Any, str]:
-    model, tokenizer = load_causal(location)
-    _fuse_activations(model)
-    return model, tokenizer, weights_digest(model)
-
-
-def _fuse_activations(model: Any) -> None:
-    """GPT-2 spells its GELU as eight passes over memory; torch has the same function as one."""
     import torch
 
+    model, tokenizer = load_causal(location)
+    # GPT-2 spells its GELU as eight passes over memory; torch has the same function as one.
     for name, module in list(model.named_modules()):
         if type(module).__name__ == "NewGELUActivation":
             model.set_submodule(name, torch.nn.GELU(approximate="tanh"))
+    return model, tokenizer, weights_digest(model)

@@ -18,7 +18,7 @@ from pydantic import Field, TypeAdapter
 
 from sidelight.errors import SidelightError
 from sidelight.files.disk import write_atomic
-from sidelight.nucleus.stored import Record
+from sidelight.files.versions import Record
 
 Sizes = NDArray[np.int64]
 
@@ -64,12 +64,9 @@ class Mapped:
             sizes |= (plane[at >> 3] >> (at & 7) & 1) << bit
         return sizes
 
-    def document_of(self, at: NDArray[np.int64]) -> NDArray[np.int64]:
-        return np.searchsorted(self.ends, at.astype(np.uint32), side="right")
-
     def bounds(self, at: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """Where the document that holds each position starts and ends."""
-        document = self.document_of(at)
+        document = np.searchsorted(self.ends, at.astype(np.uint32), side="right")
         starts = np.where(document > 0, self.ends[document - 1], 0)
         return starts.astype(np.int64), self.ends[document].astype(np.int64)
 

@@ -2,15 +2,15 @@
 
 import math
 from collections.abc import Iterator
-from importlib.resources import as_file, files
 from itertools import pairwise
+from pathlib import Path
 from typing import Annotated
 
 import numpy as np
 from pydantic import Field, field_validator
 
+from sidelight.files.versions import Record, Stored
 from sidelight.nucleus.sizes.source import Source
-from sidelight.nucleus.stored import Record, Stored
 
 CALIBRATION = "calibration.json"
 CHANCE = 1e-18
@@ -96,9 +96,7 @@ class Calibration(Stored):
 
 
 def shipped_calibrations() -> Iterator[Calibration]:
-    for entry in sorted((files(__package__) / "calibrations").iterdir(), key=str):
-        with as_file(entry) as path:
-            yield Calibration.load(path)
+    return map(Calibration.load, sorted(Path(__file__).with_name("calibrations").iterdir()))
 
 
 def _at_length(known: dict[int, float], steps: int) -> float:

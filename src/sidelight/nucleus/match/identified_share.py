@@ -27,13 +27,6 @@ class Share:
     """Within U(N) − d(N). None without a calibration."""
 
 
-@dataclass(frozen=True)
-class Replay:
-    readings: Series
-    sizes: Series
-    """As the observer would reckon them."""
-
-
 class Observer:
     """What watching the sampler shows, learnt from pairs of size and reading, in any unit.
 
@@ -53,8 +46,8 @@ class Observer:
         curve = min(fits, key=lambda fit: np.sum((fit - sizes[taught]) ** 2))
         self._errors = np.interp(self._readings, readings[taught], curve) - self._sizes
 
-    def replay(self, sizes: Sizes) -> Replay:
-        """For each size, what happened to a random sample of like size."""
+    def replay(self, sizes: Sizes) -> tuple[Series, Series]:
+        """For each size, the reading of a random sample of like size, and the size it suggests."""
         first = np.searchsorted(self._sizes, sizes, "left")
         last = np.searchsorted(self._sizes, sizes, "right")
         wanted = max(4, int(_NEIGHBOURS * len(self._sizes)))
@@ -62,7 +55,7 @@ class Observer:
         drawn = self._rng.integers(
             np.maximum(first - reach, 0), np.minimum(last + reach, len(self._sizes))
         )
-        return Replay(self._readings[drawn], sizes + self._errors[drawn])
+        return self._readings[drawn], sizes + self._errors[drawn]
 
     def noise(self) -> Noise:
         return Noise(deviation=float(np.sqrt(np.mean(self._errors**2))))
@@ -80,21 +73,15 @@ def shares(
     """By length, the share of passages whose simulated trace leads back to the passage."""
     [sizes], noise = text.documents(), observer.noise()
 
-    def by_shape(trace: Replay, start: int) -> bool:
-        places = shape.find([text], trace.readings, edits=False)
-        return any(place.position == start for place in places)
-
-    def by_distance(trace: Replay, start: int, calibration: Calibration) -> bool:
-        read = trace.sizes
-        if abstention(read, calibration, noise):
-            return False
-        radius = calibration.bound(len(read)) - noise.bound(len(read))
-        return any(hit.position == start for hit in within([text], read, radius))
-
     found = []
     for length in (n for n in LENGTHS if shape.SHORTEST <= n <= len(sizes)):
-        starts = rng.integers(len(sizes) - length + 1, size=PASSAGES).tolist()
-        traces = [(observer.replay(sizes[start : start + length]), start) for start in starts]
-        near = sum(by_distance(*t, calibration) for t in traces) / PASSAGES if calibration else None
-        found.append(Share(length, sum(by_shape(*t) for t in traces) / PASSAGES, near))
+        by_shape = by_distance = 0
+        for start in rng.integers(len(sizes) - length + 1, size=PASSAGES).tolist():
+            readings, reckoned = observer.replay(sizes[start : start + length])
+            by_shape += any(p.position == start for p in shape.find([text], readings, edits=False))
+            if calibration and not abstention(reckoned, calibration, noise):
+                hits = within([text], reckoned, calibration.bound(length) - noise.bound(length))
+                by_distance += any(hit.position == start for hit in hits)
+        near = by_distance / PASSAGES if calibration else None
+        found.append(Share(length, by_shape / PASSAGES, near))
     return found

@@ -56,8 +56,7 @@ def by_distance(
 ) -> Answer:
     """Every place within U(N) − d(N) of the trace."""
     trace = trace[:LONGEST]
-    answer = abstention(trace, calibration, noise)
-    if answer:
+    if answer := abstention(trace, calibration, noise):
         return answer
     radius = calibration.bound(len(trace)) - noise.bound(len(trace))
     hits = sorted(within(index.shards, trace, radius, run), key=lambda hit: hit.score)

@@ -40,79 +40,56 @@ class Span:
     start: int
     stop: int
 
-    def stop_for(self, steps: int) -> int:
-        return min(self.stop, self.shard.entry.tokens - steps + 1)
 
-
-def spans(shards: Sequence[Shard], tokens: int) -> list[Span]:
+def _spans(shards: Sequence[Shard], steps: int) -> list[Span]:
     return [
-        Span(number, shard, start, min(start + tokens, shard.entry.tokens))
+        Span(number, shard, start, min(start + SPAN_TOKENS, shard.entry.tokens - steps + 1))
         for number, shard in enumerate(shards)
-        for start in range(0, shard.entry.tokens, tokens)
+        for start in range(0, shard.entry.tokens - steps + 1, SPAN_TOKENS)
     ]
 
 
 def within(
-    shards: Sequence[Shard],
-    trace: Series,
-    radius: float,
-    run: Runner = on_threads,
-    *,
-    path: str = FASTEST,
-    span_tokens: int = SPAN_TOKENS,
+    shards: Sequence[Shard], trace: Series, radius: float, run: Runner = on_threads
 ) -> list[Hit]:
     """Every window whose Euclidean distance from the trace is at most `radius`."""
     trace = np.ascontiguousarray(trace, dtype=np.float64)
     # Few windows share a trace's peaks, so trying those steps first ends most windows at once.
     order = np.argsort(-np.abs(trace - np.median(trace)), kind="stable")
-    scan = partial(_scan_within, path, trace, order, radius)
-    return [hit for hits in run(scan, spans(shards, span_tokens)) for hit in hits]
+    scan = partial(_scan_within, trace, order, radius)
+    return [hit for hits in run(scan, _spans(shards, len(trace))) for hit in hits]
 
 
 def correlated(
-    shards: Sequence[Shard],
-    queries: Series,
-    threshold: float,
-    run: Runner = on_threads,
-    *,
-    path: str = FASTEST,
-    span_tokens: int = SPAN_TOKENS,
+    shards: Sequence[Shard], queries: Series, threshold: float, run: Runner = on_threads
 ) -> tuple[list[Hit], Series]:
     """Every window whose correlation with a row of `queries` reaches `threshold`, of either sign.
 
     Rows have mean 0 and norm 1. Also returns each row's sum of squared correlations, each cut to
     the threshold, which shows how far chance alone carries that row.
     """
-    scan = partial(_scan_correlated, path, np.ascontiguousarray(queries, np.float32), threshold)
+    scan = partial(_scan_correlated, np.ascontiguousarray(queries, np.float32), threshold)
     found, power = [], np.zeros(len(queries))
-    for hits, squares in run(scan, spans(shards, span_tokens)):
+    for hits, squares in run(scan, _spans(shards, queries.shape[1])):
         found += hits
         power += squares
     return found, power
 
 
-def _scan_within(
-    path: str, trace: Series, order: NDArray[np.int64], radius: float, span: Span
-) -> list[Hit]:
-    stop = span.stop_for(len(trace))
-    if stop <= span.start:
-        return []
+def _scan_within(trace: Series, order: NDArray[np.int64], radius: float, span: Span) -> list[Hit]:
     mapped = span.shard.map()
-    found = _search.within(path, mapped.low, mapped.high, span.start, stop, trace, order, radius)
+    windows = (mapped.low, mapped.high, span.start, span.stop)
+    found = _search.within(FASTEST, *windows, trace, order, radius)
     return _in_one_document(found, len(trace), span, mapped)
 
 
 def _scan_correlated(
-    path: str, queries: NDArray[np.float32], threshold: float, span: Span
+    queries: NDArray[np.float32], threshold: float, span: Span
 ) -> tuple[list[Hit], Series]:
-    steps, power = queries.shape[1], np.zeros(len(queries))
-    stop = span.stop_for(steps)
-    if stop <= span.start:
-        return [], power
-    mapped = span.shard.map()
-    windows = (mapped.low, mapped.high, span.start, stop)
-    found = _search.correlated(path, *windows, queries, LEVELS, LEVEL_FLOOR, threshold, power)
-    return _in_one_document(found, steps, span, mapped), power
+    mapped, power = span.shard.map(), np.zeros(len(queries))
+    windows = (mapped.low, mapped.high, span.start, span.stop)
+    found = _search.correlated(FASTEST, *windows, queries, LEVELS, LEVEL_FLOOR, threshold, power)
+    return _in_one_document(found, queries.shape[1], span, mapped), power
 
 
 def _in_one_document(found: bytes, steps: int, span: Span, mapped: Mapped) -> list[Hit]:

@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from sidelight.errors import SidelightError
 from sidelight.files.models import load_named
-from sidelight.nucleus.sizes.source import check_top_p
+from sidelight.nucleus.samplers.llama_cpp import LlamaSampler
+from sidelight.nucleus.sizes.top_p import check_top_p
 from sidelight.sampling import nucleus_sizes, sample_top_p
 
 Rows = NDArray[np.float32]
@@ -106,8 +107,6 @@ def _sidelight(spec: SamplerSpec, vocabulary: int) -> Sampler:
 
 
 def _llama_cpp(spec: SamplerSpec, vocabulary: int) -> Sampler:
-    from sidelight.nucleus.samplers.llama_cpp import LlamaSampler
-
     return LlamaSampler(vocabulary, spec.top_p, spec.top_k)
 
 

@@ -104,7 +104,6 @@ def observing(spec: SamplerSpec, rows_file: Path) -> Iterator[CacheObserver]:
         child.started(inherit=[copy.descriptor]) as sampler,
     ):
         sampler.call(ChildSampler, spec, rows_file)
-        sampler.call(ChildSampler.warm_up)
         beacon, places = sampler.call(
             ChildSampler.share_busy_lines,
             copy.descriptor,

@@ -26,9 +26,7 @@ class ChildSampler:
         self._rows = np.load(rows_file, mmap_mode="r")
         self._sampler = spec.build(self._rows.shape[1])
         gc.disable()
-
-    def warm_up(self) -> None:
-        """Let lazy imports, caches and the interpreter's specialising settle."""
+        # One step lets lazy imports, caches and the interpreter's specialising settle.
         valgrind.start_counting()
         self._sampler.load(self._rows[0])
         self._sampler.step()

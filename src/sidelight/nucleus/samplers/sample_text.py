@@ -1,6 +1,5 @@
 """The real logits that drive a sampler audit."""
 
-from importlib.resources import files
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +17,7 @@ _LONGEST_TOKEN_CHARACTERS = 64
 
 def bundled_text() -> str:
     """The end of Franklin Roosevelt's message to Congress of 1941, which is public domain."""
-    return files(__package__).joinpath("sample_text.txt").read_text(encoding="utf-8")
+    return Path(__file__).with_suffix(".txt").read_text(encoding="utf-8")
 
 
 def text_rows(model_name: str, text_file: Path | None = None) -> Rows:

@@ -53,5 +53,4 @@ def _under(tool: str, spec: SamplerSpec, rows_file: Path) -> Iterator[tuple[chil
         with child.started(under=command) as sampler:
             with progress(f"Starting the sampler under {tool.title()}"):
                 sampler.call(ChildSampler, spec, rows_file)
-                sampler.call(ChildSampler.warm_up)
             yield sampler, folder

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from sidelight.errors import SidelightError
 from sidelight.nucleus.sizes.onednn import fastest_products
 from sidelight.nucleus.sizes.windows import Tokens, Window, windows
+from sidelight.sampling import nucleus_sizes
 
 LONGEST_WINDOW = 8192
 SHORTEST_WINDOW = 4
@@ -43,8 +44,6 @@ def logit_rows(model: Any, tokens: Tokens, window: int | None = None) -> Iterato
 
 def batch_sizes(model: Any, batch: Sequence[Window], p: float) -> NDArray[np.int64]:
     """The sizes at the scored positions of each window, end to end."""
-    from sidelight.sampling import nucleus_sizes
-
     padded = np.hstack([nucleus_sizes(rows, p).cpu().numpy() for rows in _passes(model, batch)])
     return np.concatenate([row[: w.scored_count] for row, w in zip(padded, batch, strict=True)])
 

@@ -1,6 +1,5 @@
 """Send a model's matrix products to oneDNN, which on AMD CPUs is up to 1.6 times as fast as MKL."""
 
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -20,13 +19,7 @@ def fastest_products(device: torch.device) -> AbstractContextManager[Any]:
 
 
 class _OneDnn(TorchFunctionMode):
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Any,
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not kwargs and len(args) == 3:
             if func is torch.nn.functional.linear and _plain(args[0], args[1]):
                 return _linear(*args)

@@ -5,9 +5,8 @@ import json
 from pathlib import Path, PurePath
 from typing import Any
 
-from sidelight.errors import SidelightError
 from sidelight.files.models import full_name
-from sidelight.nucleus.stored import Record
+from sidelight.files.versions import Record
 
 _SAMPLED_VALUES = 4096
 
@@ -41,11 +40,6 @@ class Source(Record):
             if stated.get(field) not in (None, getattr(self, field)):
                 return f"another revision of the model {self.model} (other {field})"
         return None
-
-
-def check_top_p(p: float) -> None:
-    if not 0 <= p <= 1:
-        raise SidelightError(f"--top-p must lie between 0 and 1, not {p}")
 
 
 def describe(name: str, model: Any, tokenizer: Any, top_p: float, window: int) -> Source:

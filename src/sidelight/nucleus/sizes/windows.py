@@ -19,11 +19,6 @@ class Window:
     tokens: Tokens
 
     @property
-    def scored(self) -> slice:
-        """The positions in the text that this window answers for."""
-        return slice(self.start + self.overlap, self.start + len(self.tokens))
-
-    @property
     def scored_count(self) -> int:
         return len(self.tokens) - self.overlap
 
@@ -65,4 +60,4 @@ def place(
     """Copy a batch's sizes, which stand end to end, to their positions in each text."""
     ends = np.cumsum([window.scored_count for window in batch])
     for window, part in zip(batch, np.split(scored, ends[:-1]), strict=True):
-        sizes[window.text][window.scored] = part
+        sizes[window.text][window.start + window.overlap : window.start + len(window.tokens)] = part
