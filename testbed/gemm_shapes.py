@@ -47,3 +47,9 @@ def ends_alike(library, shapes, products, precision="float32"):
     pairs = zip(again, ends, strict=True)
     alike = [end.panels == product.panels for end, (_, product) in pairs if end.path == "blocked"]
     return sum(alike), len(alike)
+
+
+def first_pass(trace):
+    """The routines of a trace's first forward pass, in order."""
+    (first, last), starts = trace.passes[0], trace.events["start"]
+    return trace.events["routine"][(first <= starts) & (starts <= last)]

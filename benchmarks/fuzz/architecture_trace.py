@@ -13,8 +13,8 @@ import numpy as np
 
 from benchmarks.fuzz.guidance import instrument
 from sidelight.errors import SidelightError
-from sidelight.gemm.search.inference import Public, infer
-from sidelight.gemm.search.priors import Priors
+from sidelight.gemm.search.inference import infer
+from sidelight.gemm.search.priors import Priors, Public
 from sidelight.gemm.simulated_observers import observe
 from sidelight.gemm.summary import product_rows, summarise
 from sidelight.gemm.summary_text import describe

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
-from sidelight.gemm.search.inference import Public, infer
+from sidelight.gemm.search.inference import infer
 from sidelight.gemm.search.passes import line_up, split_passes
-from sidelight.gemm.search.priors import Priors
+from sidelight.gemm.search.priors import Priors, Public
 from sidelight.gemm.search.scoring import Truth, among_candidates
 from sidelight.gemm.tracing.cache_observer import watch_command
 
@@ -21,11 +21,11 @@ import json, pathlib, sys, time, types, torch
 sys.modules["sidelight"] = types.ModuleType("sidelight")
 sys.modules["sidelight"].__path__ = [sys.argv[1]]
 from sidelight.gemm.workloads.torch_truth import RecordingMode
-from sidelight.gemm.workloads.torch_queries import load
+from sidelight.gemm.workloads.torch_queries import from_config, from_factory
 torch.backends.mkldnn.enabled = False
 torch.backends.nnpack.set_flags(False)
 torch.set_grad_enabled(False)
-model, example, _ = load(sys.argv[2], ":" in sys.argv[2], None)
+model, example, _ = (from_factory if ":" in sys.argv[2] else from_config)(sys.argv[2], None)
 with RecordingMode(example) as mode:
     outputs = model.eval()(example)[0].shape[-1]
 for _ in range(int(sys.argv[3])):

@@ -8,9 +8,9 @@ import argparse
 import numpy as np
 
 from sidelight.checks.model.gemm_shape import gemm_shape
-from sidelight.gemm.decode.calls import in_window
 from sidelight.gemm.model_tracing import Setup, trace_models
 from sidelight.gemm.search.priors import Priors
+from testbed.gemm_shapes import first_pass
 
 MODELS = ("microsoft/resnet-50", "openai-community/gpt2")
 
@@ -24,7 +24,7 @@ def main():
     orders = []
     for name, subject in zip(MODELS, trace_models(MODELS, setup), strict=True):
         finding = gemm_shape(subject, Priors())
-        orders.append(in_window(subject.trace.events, subject.trace.passes[0])["routine"])
+        orders.append(first_pass(subject.trace))
         ranges = {str(product) for product in finding.raw["products"]}
         print(
             f"{name}: {finding.verdict}, {len(orders[-1]):,} events, {len(ranges)} kind, "

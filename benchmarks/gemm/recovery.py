@@ -18,7 +18,7 @@ from sidelight.gemm.search.inference import infer
 from sidelight.gemm.search.priors import Priors
 from sidelight.gemm.search.scoring import among_candidates
 from sidelight.gemm.summary import count_text
-from sidelight.gemm.verification import Case, verify
+from sidelight.gemm.verification import verify
 
 NAMED = [
     "benchmarks.gemm.networks:vgg16",
@@ -43,7 +43,7 @@ def same_where_counted(found, truth, bounds):
 
 def rows_of(names, python, top):
     subjects = trace_models(names, Setup(python=python))
-    rows, cases = [], []
+    rows = []
     for name, subject in zip(names, subjects, strict=True):
         began = time.process_time()
         found = infer(subject.trace, Priors(), subject.public, top=top, compared=name in NAMED)
@@ -59,18 +59,15 @@ def rows_of(names, python, top):
                 "skipped_loops": sum(bound.product.path != "blocked" for bound in found.bounds),
             }
         )
-        cases.append(Case([candidate.architecture for candidate in found.best], found.bounds))
-    rankings = iter(verify([case for case in cases if case.candidates], "torch", python))
-    for row, case, subject in zip(rows, cases, subjects, strict=True):
-        ranking = next(rankings) if case.candidates else []
+        row, ranking = rows[-1], verify(found, "torch", python) if found.best else []
         true = next((v for v in ranking if subject.truth.matches(v.architecture)), None)
         leaders = [v.architecture for v in ranking if v.rank == 1]
-        row["unverified_first"] = any(map(subject.truth.matches, case.candidates[:1]))
+        row["unverified_first"] = any(subject.truth.matches(c.architecture) for c in found.best[:1])
         row["rank"] = true and true.rank
         row["first"] = bool(true) and true.rank == 1 and len(leaders) == 1 + len(true.twins)
         row["twins"] = true and len(true.twins)
         row["first_where_counted"] = any(
-            same_where_counted(leader, subject.truth, case.observed) for leader in leaders
+            same_where_counted(leader, subject.truth, found.bounds) for leader in leaders
         )
         row["leader"] = leaders[0].layers() if leaders and not row["first"] else None
     return rows

@@ -18,24 +18,17 @@ DataFormat = Annotated[
     typer.Option("--format", help="How to print.", show_default="text on a terminal, else json"),
 ]
 Out = Annotated[Path | None, typer.Option("--out", help="Write here instead of to stdout.")]
-Seed = Annotated[
-    int | None, typer.Option("--seed", min=0, help="Repeat the random choices of a run.")
-]
-Baseline = Annotated[
-    Path | None, typer.Option("--baseline", help="A JSON result whose leaks are accepted.")
-]
+Seed = Annotated[int | None, typer.Option(min=0, help="Repeat the random choices of a run.")]
+Baseline = Annotated[Path | None, typer.Option(help="A JSON result whose leaks are accepted.")]
 FailOn = Annotated[
     Literal["info", "low", "medium", "high"],
     typer.Option("--fail-on", help="The lowest severity of leak that fails."),
 ]
 
 
-def data_format(asked: str | None, out: Path | None) -> str:
-    return asked or ("text" if out is None and sys.stdout.isatty() else "json")
-
-
-def emit(data: Any, text: "RenderableType", output_format: str, out: Path | None) -> None:
+def emit(data: Any, text: "RenderableType", output_format: str | None, out: Path | None) -> None:
     """Print `data` as JSON, or `text` (a string or anything that Rich draws)."""
+    output_format = output_format or ("text" if out is None and sys.stdout.isatty() else "json")
     show(json.dumps(data, allow_nan=False) if output_format == "json" else text, out)
 
 

@@ -3,13 +3,15 @@
 All sizes are in BLAS's column-major terms: C (m by n) = A (m by k) B (k by n).
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Literal, NamedTuple
 
 from pydantic import Field
 
+from sidelight.gemm.network import blocks
+
 Range = tuple[int, int]
-Shape = tuple[int, int, int]
 UNBOUNDED: Range = (1, 2**31 - 1)
 STRIP_LIMIT = 256
 
@@ -25,8 +27,8 @@ class Panel(NamedTuple):
     """Further blocks of the first operand that are packed after those."""
 
 
-def blocks(size: int, block: int) -> int:
-    return -(-size // block)
+def hull(ranges: Sequence[Range]) -> Range:
+    return min(low for low, _ in ranges), max(high for _, high in ranges)
 
 
 def sizes_with(count: int, block: int) -> Range:
@@ -113,8 +115,7 @@ class Blocking:
 
     def ranges_between(self, fewest: list[Panel], most: list[Panel]) -> tuple[Range, Range, Range]:
         """Ranges for loop counts that are known only to lie between these."""
-        pairs = zip(self.ranges(fewest), self.ranges(most), strict=True)
-        m, n, k = ((min(a[0], b[0]), max(a[1], b[1])) for a, b in pairs)
+        m, n, k = map(hull, zip(self.ranges(fewest), self.ranges(most), strict=True))
         return m, n, k
 
 

@@ -9,16 +9,14 @@ from typing import Any
 import numpy as np
 
 from sidelight.errors import SidelightError, require_extra
-from sidelight.gemm.decode.calls import in_window
-from sidelight.gemm.search.inference import Public
+from sidelight.gemm.network import from_json, too_large
+from sidelight.gemm.search.priors import Public
 from sidelight.gemm.search.scoring import Truth
 from sidelight.gemm.trace import Trace
 from sidelight.gemm.tracing.child import run_child
 from sidelight.gemm.tracing.event_log import EventLog
 from sidelight.gemm.tracing.tracer import trace_of
 from sidelight.probes.process import thread_settings
-
-_MATRIX_LIMIT = 2**31
 
 
 @dataclass(frozen=True)
@@ -104,7 +102,8 @@ def trace_models(names: Sequence[str], setup: Setup) -> list[TracedModel]:
 
 
 def _during(log: EventLog, passes: list[tuple[int, int]], name: str) -> Trace:
-    events = in_window(log.events, (passes[0][0], passes[-1][1])).copy()
+    starts = log.events["start"]
+    events = log.events[(passes[0][0] <= starts) & (starts <= passes[-1][1])]
     used, events["library"] = np.unique(events["library"], return_inverse=True)
     builds = [log.builds[library] for library in used if log.builds]
     return trace_of(replace(log, events=events, builds=builds), f'"{name}"', passes)
@@ -115,9 +114,9 @@ def _replayed(name: str, model: dict[str, Any], setup: Setup) -> TracedModel:
     if not products:
         left_out = "; ".join(model.get("not_covered", ())) or "it has none"
         raise SidelightError(f"{name}: no matrix products to replay: {left_out}")
-    if any(max(m * k, n * k, m * n) > _MATRIX_LIMIT for m, n, k in products):
+    if too_large(products):
         raise SidelightError(f"{name}: a matrix of over 2**31 values is too large to replay")
-    job = {"cases": [{"products": [products]}], "precision": "float32", "passes": setup.repeats}
+    job = {"products": [products], "precision": "float32", "passes": setup.repeats}
     answer, log = run_child("product_replay", job, environment=thread_settings(setup.threads))
     trace = _during(log, answer["passes"][0], name)
     trace = replace(trace, not_covered=[*trace.not_covered, *model.get("not_covered", ())])
@@ -128,7 +127,7 @@ def _traced_model(model: dict[str, Any], trace: Trace) -> TracedModel:
     return TracedModel(
         trace,
         Public(tuple(model["input"]), model["outputs"]),
-        Truth.from_json(model["truth"]),
+        Truth(list(map(tuple, model["truth"]["products"])), from_json(model["truth"]["network"])),
         hardened=model.get("hardened", False),
         budget=model.get("budget"),
         rerouted=model.get("rerouted", False),

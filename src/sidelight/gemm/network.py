@@ -20,8 +20,16 @@ class Node(NamedTuple):
     stride: int = 1
 
 
+def blocks(size: int, block: int) -> int:
+    return -(-size // block)
+
+
+def too_large(products: list[Shape]) -> bool:
+    return any(max(m * k, n * k, m * n) > 2**31 for m, n, k in products)
+
+
 def strided(side: Side, stride: int) -> Side:
-    return -(-side[0] // stride), -(-side[1] // stride)
+    return blocks(side[0], stride), blocks(side[1], stride)
 
 
 def pooled(side: Side) -> Side:
@@ -100,7 +108,7 @@ def _fused_rows(queries: int) -> int:
 
 def fused_products(tokens: int) -> int:
     """How many products one head of `fused` attention runs."""
-    return 2 * -(-tokens // _fused_rows(tokens)) * -(-tokens // 512)
+    return 2 * blocks(tokens, _fused_rows(tokens)) * blocks(tokens, 512)
 
 
 def attention_shapes(style: str, queries: int, keys: int, head: int, heads: int) -> list[Shape]:

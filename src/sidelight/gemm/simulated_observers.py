@@ -5,10 +5,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from sidelight.errors import SidelightError
-from sidelight.gemm.decode.calls import DRIVERS
 from sidelight.gemm.decode.products import read_products, repairable
 from sidelight.gemm.search.passes import split_passes
-from sidelight.gemm.trace import Trace
+from sidelight.gemm.trace import DRIVERS, Trace
 
 
 @dataclass(frozen=True)

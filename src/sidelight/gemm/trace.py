@@ -47,6 +47,10 @@ class Routine(IntEnum):
     FREE = 15
 
 
+DRIVERS = (Routine.DRIVER, Routine.THREADED_DRIVER, Routine.BATCH_DRIVER)
+UNPACKED = (Routine.SMALL, Routine.DIRECT, Routine.GEMV)
+PACK_A = (Routine.ITCOPY, Routine.INCOPY)
+PACK_B = (Routine.ONCOPY, Routine.OTCOPY)
 EVENT = np.dtype(
     [("routine", "u1"), ("library", "u1"), ("thread", "i4"), ("start", "i8"), ("end", "i8")]
 )
@@ -102,7 +106,12 @@ class Trace:
 
     @staticmethod
     def load(path: Path) -> "Trace":
-        stored = _parse(path)
+        advice = "not a trace; make one with `sidelight architecture trace`"
+        fields = read_json(path, advice, limit_bytes=256 * MIB)
+        if not isinstance(fields, dict) or fields.get("format") != _FORMAT:
+            raise SidelightError(f"{path}: {advice}")
+        refuse_newer(path, "trace version", fields.get("version"), VERSION)
+        stored = validated(_Stored, fields, path)
         columns = (stored.library, stored.thread, stored.start_ns, stored.duration_ns)
         if any(len(column) != len(stored.routine) for column in columns):
             raise SidelightError(f"{path}: its columns of events differ in length")
@@ -141,12 +150,3 @@ class _Stored(BaseModel):
     thread: list[Annotated[int, Field(ge=0, lt=2**31)]]
     start_ns: list[_Time]
     duration_ns: list[_Time]
-
-
-def _parse(path: Path) -> _Stored:
-    how = "make one with `sidelight architecture trace`"
-    stored = read_json(path, f"not a trace; {how}", limit_bytes=256 * MIB)
-    if not isinstance(stored, dict) or stored.get("format") != _FORMAT:
-        raise SidelightError(f"{path}: not a trace; {how}")
-    refuse_newer(path, "trace version", stored.get("version"), VERSION)
-    return validated(_Stored, stored, path)

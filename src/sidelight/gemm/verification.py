@@ -1,17 +1,18 @@
 """Runs each remaining candidate under the tracer, and ranks it by how its trace compares."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from dataclasses import dataclass
 from itertools import islice
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import numpy as np
 from scipy.optimize import least_squares
 
 from sidelight.errors import SidelightError
 from sidelight.gemm.decode.products import read_products
-from sidelight.gemm.network import Architecture, Network, to_json
+from sidelight.gemm.network import Architecture, Network, to_json, too_large
+from sidelight.gemm.search.inference import Inference
 from sidelight.gemm.search.layer_ranges import ProductBounds
 from sidelight.gemm.search.passes import gather_bounds, split_passes
 from sidelight.gemm.trace import Library
@@ -25,13 +26,7 @@ Engine = Literal["torch", "numpy"]
 _KERNEL_NOISE, _UNPACKED_NOISE, _TAIL_NOISE, _GAP_NOISE = 0.02, 0.1, 0.02, 0.15
 _CLOCK_DRIFTS = np.linspace(-0.3, 0.3, 121)
 _MISMATCH = 100.0
-_WEIGHT_LIMIT = 2**31
 _ROUNDS, _LEAST_S = 3, 0.8
-
-
-class Case(NamedTuple):
-    candidates: Sequence[Architecture]
-    observed: list[ProductBounds]
 
 
 @dataclass(frozen=True)
@@ -50,33 +45,14 @@ def engine_for(observed: list[ProductBounds], python: str | None) -> Engine:
     return "torch" if python or observed[0].product.library.name == "MKL" else "numpy"
 
 
-def verify(cases: Sequence[Case], engine: Engine, python: str | None) -> list[list[Verified]]:
-    """A ranking for each case, best first. `numpy` replays only products, and compares no gaps."""
-    classes = [_inseparable(case.candidates) for case in cases]
-    runners = [
-        Case([twins[0] for twins in groups], case.observed)
-        for case, groups in zip(cases, classes, strict=True)
-    ]
-    runs = iter(_run(runners, engine, python))
-    return [
-        _ranked(groups, list(islice(runs, len(groups))), case.observed, engine)
-        for case, groups in zip(cases, classes, strict=True)
-    ]
+def verify(inference: Inference, engine: Engine, python: str | None) -> list[Verified]:
+    """The listed candidates, best first. `numpy` replays only products, and compares no gaps."""
+    inseparable: dict[Hashable, list[Architecture]] = defaultdict(list)
+    for candidate in (found.architecture for found in inference.best):
+        inseparable[tuple(candidate.products()), tuple(_contexts(candidate))].append(candidate)
+    classes, observed = list(inseparable.values()), inference.bounds
+    runs = _run([twins[0] for twins in classes], observed, engine, python)
 
-
-def _inseparable(candidates: Sequence[Architecture]) -> list[list[Architecture]]:
-    classes: dict[Hashable, list[Architecture]] = defaultdict(list)
-    for candidate in candidates:
-        classes[tuple(candidate.products()), tuple(_contexts(candidate))].append(candidate)
-    return list(classes.values())
-
-
-def _ranked(
-    classes: list[list[Architecture]],
-    runs: list[list[ProductBounds]],
-    observed: list[ProductBounds],
-    engine: Engine,
-) -> list[Verified]:
     # Candidates mostly agree. Pooling what they share leaves only their differences to decide.
     pooled: dict[Hashable, list[ProductBounds]] = defaultdict(list)
     for (runner, *_), bounds in zip(classes, runs, strict=True):
@@ -109,28 +85,27 @@ def _ranked(
     return ranking
 
 
-def _run(cases: list[Case], engine: Engine, python: str | None) -> list[list[ProductBounds]]:
-    library = cases[0].observed[0].product.library
-    shapes = {shape for case in cases for runner in case.candidates for shape in runner.products()}
-    if any(max(m * k, n * k, m * n) > _WEIGHT_LIMIT for m, n, k in shapes):
+def _run(
+    runners: list[Architecture], observed: list[ProductBounds], engine: Engine, python: str | None
+) -> list[list[ProductBounds]]:
+    library = observed[0].product.library
+    if any(too_large(runner.products()) for runner in runners):
         raise SidelightError("a candidate has a matrix of over 2**31 values, too large to verify")
-    described = [
-        {
-            "candidates": [to_json(runner) for runner in case.candidates],
-            "products": [runner.products() for runner in case.candidates],
-            "scaled": [bound.product.scaled for bound in case.observed],
-        }
-        for case in cases
-    ]
-    job = {"cases": described, "precision": library.precision, "passes": (_ROUNDS, _LEAST_S)}
-    environment = thread_settings(max(bound.product.threads for bound in cases[0].observed))
+    job = {
+        "candidates": [to_json(runner) for runner in runners],
+        "products": [runner.products() for runner in runners],
+        "scaled": [bound.product.scaled for bound in observed],
+        "precision": library.precision,
+        "passes": (_ROUNDS, _LEAST_S),
+    }
+    environment = thread_settings(max(bound.product.threads for bound in observed))
     if library.core:
         environment["OPENBLAS_CORETYPE"] = library.core
     module = "candidate_runs" if engine == "torch" else "product_replay"
     answer, log = run_child(module, job, python=python, environment=environment)
     windows = [window for run in answer["passes"] for window in run]
     trace = trace_of(log, "the verification", windows)
-    if not any(_same_build(library, other) for other in trace.libraries):
+    if _build(library) not in map(_build, trace.libraries):
         raise SidelightError(
             f"the trace is from {library}, but candidates run on {trace.libraries[0]} here; "
             "name the traced Python with --python"
@@ -139,11 +114,9 @@ def _run(cases: list[Case], engine: Engine, python: str | None) -> list[list[Pro
     return [gather_bounds(list(islice(groups, len(run)))) for run in answer["passes"]]
 
 
-def _same_build(a: Library, b: Library) -> bool:
-    blocks = [
-        blocking and (blocking.m_block, blocking.k_block) for blocking in (a.blocking, b.blocking)
-    ]
-    return (a.name, a.precision, blocks[0]) == (b.name, b.precision, blocks[1])
+def _build(library: Library) -> Hashable:
+    blocking = library.blocking
+    return library.name, library.precision, blocking and (blocking.m_block, blocking.k_block)
 
 
 def _mismatches(observed: list[ProductBounds], bounds: list[ProductBounds]) -> int:

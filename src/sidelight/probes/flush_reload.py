@@ -17,7 +17,7 @@ from sidelight.probes.library import UnavailableError, native
 from sidelight.probes.private_copy import PrivateCopy, page_offset, private_copy
 
 PAUSE_CYCLES = 500
-MOST_LINES = 256
+MOST_LINES, MOST_HITS = 256, 1 << 22
 _RETURN = b"\xc3"
 _TRIES, _ROUNDS, _RELOADS = 8, 24, 2000
 _CALIBRATION_PAUSE_CYCLES = 2000  # long enough for the subject to fetch the line again
@@ -108,30 +108,23 @@ def _calibrate_pair(copy: PrivateCopy, observer: int, subject: int) -> Calibrati
 
 
 @contextmanager
-def watching(
-    copy: PrivateCopy,
-    offsets: Sequence[int],
-    calibration: Calibration,
-    *,
-    pause_cycles: int = PAUSE_CYCLES,
-    most_hits: int = 1 << 22,
-) -> Iterator[Hits]:
+def watching(copy: PrivateCopy, offsets: Sequence[int], calibration: Calibration) -> Iterator[Hits]:
     """Probe these lines of the copy, from the observer's core, while the block runs."""
     if not 0 < len(offsets) <= MOST_LINES or not all(0 <= at < copy.size for at in offsets):
         raise ValueError(f"watch 1 to {MOST_LINES} lines, all within the private copy")
     lines = np.array(offsets, np.uint64) + np.uint64(copy.address)
-    packed = np.ones(most_hits, np.uint64)  # written now, so that no page fault blinds the probe
+    packed = np.ones(MOST_HITS, np.uint64)  # written now, so that no page fault blinds the probe
     hits, origin_ns = Hits(), time.monotonic_ns()
     with _running(
         calibration.observer_core,
         native().watch,
-        *(lines.ctypes.data, len(lines), calibration.hit_below_cycles, pause_cycles),
-        *(origin_ns, packed.ctypes.data, most_hits),
+        *(lines.ctypes.data, len(lines), calibration.hit_below_cycles, PAUSE_CYCLES),
+        *(origin_ns, packed.ctypes.data, MOST_HITS),
     ) as count:
         yield hits
-    if count.result() == most_hits:
+    if count.result() == MOST_HITS:
         raise SidelightError(
-            f"more than the limit of {most_hits:,} cache hits; watch a shorter run"
+            f"more than the limit of {MOST_HITS:,} cache hits; watch a shorter run"
         )
     seen = packed[: count.result()]
     hits.times_ns, hits.lines = (seen >> 8).astype(np.int64) + origin_ns, seen.astype(np.uint8)

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from sidelight.checks.model.gemm_shape import coverage_warnings, gemm_shape
-from sidelight.gemm.decode.calls import in_window
 from sidelight.gemm.model_tracing import Setup, trace_models
 from sidelight.gemm.search.priors import Priors
+from testbed.gemm_shapes import first_pass
 
 pytestmark = pytest.mark.usefixtures("tracer")
 FACTORIES = ("mlp", "convnet", "hardened_mlp", "hardened_convnet", "half_hardened")
@@ -45,7 +45,7 @@ def test_the_truth_changes_the_score_and_not_the_inference(subjects):
 
 def test_two_networks_with_one_budget_run_the_same_routines(subjects):
     first, second = (
-        in_window(trace.events, trace.passes[0])["routine"]
+        first_pass(trace)
         for trace in (subjects[name].trace for name in ("hardened_mlp", "hardened_convnet"))
     )
     assert len(first) >= 200

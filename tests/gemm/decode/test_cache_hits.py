@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from sidelight.gemm.decode.cache_hits import PAUSE_NS, ROUND_NS, queries_in_sight
-from sidelight.gemm.search.inference import Public, infer
-from sidelight.gemm.search.priors import Priors
+from sidelight.gemm.search.inference import infer
+from sidelight.gemm.search.priors import Priors, Public
 from sidelight.gemm.search.scoring import Truth, among_candidates, ranges_holding
 from sidelight.gemm.trace import MEASURED, Routine, Trace
 from sidelight.gemm.tracing.cache_observer import events_of

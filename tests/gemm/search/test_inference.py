@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from sidelight.gemm.blocking import Blocking, Panel
 from sidelight.gemm.decode.products import read_products
 from sidelight.gemm.network import Transformer
-from sidelight.gemm.search.inference import Public, infer, listed
-from sidelight.gemm.search.priors import Priors
+from sidelight.gemm.search.inference import infer, listed
+from sidelight.gemm.search.priors import Priors, Public
 from sidelight.gemm.search.scoring import Truth, among_candidates, ranges_holding
 from sidelight.gemm.simulated_observers import observe
 from sidelight.gemm.trace import EVENT, Routine
@@ -68,7 +68,7 @@ def test_dense_candidates_are_those_that_brute_force_finds():
 def test_a_transformer_gives_up_its_depth_and_heads(truth):
     found = infer(trace_of(truth.products()), Priors(), Public((96,), 999))
     assert truth in everything(found)
-    assert truth.depth in {candidate.depth for candidate in everything(found)}
+    assert {candidate.depth for candidate in everything(found)} == {truth.depth}
     assert found.after < 500
 
 

@@ -5,13 +5,13 @@ from statistics import median
 from typing import Any
 
 from sidelight.checks.check import Check
-from sidelight.findings import Evidence, Finding, Quantity, Verdict
+from sidelight.findings import Finding, Quantity, Verdict
 from sidelight.gemm.model_tracing import TracedModel
 from sidelight.gemm.search.inference import Inference, infer, long_gaps
 from sidelight.gemm.search.priors import Priors
 from sidelight.gemm.search.scoring import score
 from sidelight.gemm.summary import count_text, product_rows, ranking_rows, summarise
-from sidelight.gemm.verification import Case, Engine, verify
+from sidelight.gemm.verification import verify
 
 CHECK = Check(
     name="gemm-shape",
@@ -33,8 +33,7 @@ def gemm_shape(
     ranked = [candidate.architecture for candidate in inference.best]
     details = summarise(inference, priors)
     if verified and ranked:
-        engine: Engine = "numpy" if traced.replayed else "torch"
-        [ranking] = verify([Case(ranked, inference.bounds)], engine, traced.python)
+        ranking = verify(inference, "numpy" if traced.replayed else "torch", traced.python)
         ranked = [entry.architecture for entry in ranking]
         details["verification"] = ranking_rows(ranking, inference)
     details |= {
@@ -50,11 +49,10 @@ def gemm_shape(
     }
     verdict, summary = _conclusion(inference, traced, details["score"])
     narrowed = details["score"]["among_candidates"]
-    evidence: Evidence = "traced" if traced.trace.observer == "traced" else "simulated"
     return CHECK.finding(
         verdict,
         summary + " The products were replayed on NumPy's BLAS." * traced.replayed,
-        evidence=evidence,
+        evidence="traced" if traced.trace.observer == "traced" else "simulated",
         effect=Quantity(value=inference.bits, unit="bits") if narrowed else None,
         detectable=Quantity(value=1, unit="product unlike the rest")
         if verdict == "clear"

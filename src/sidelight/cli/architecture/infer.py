@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from sidelight.cli.gemm_options import Input, Noise, PriorsFile, Python, Simulate, Top, Verify
-from sidelight.cli.output import DataFormat, Out, Seed, data_format, emit
+from sidelight.cli.output import DataFormat, Out, Seed, emit
 
 
 def command(
@@ -32,8 +32,8 @@ def command(
 
     from sidelight.gemm import verification
     from sidelight.gemm.model_tracing import parse_input
-    from sidelight.gemm.search.inference import Public, infer
-    from sidelight.gemm.search.priors import read_priors
+    from sidelight.gemm.search.inference import infer
+    from sidelight.gemm.search.priors import Public, read_priors
     from sidelight.gemm.simulated_observers import check_noise, observe
     from sidelight.gemm.summary import product_rows, ranking_rows, summarise
     from sidelight.gemm.summary_text import describe
@@ -51,9 +51,7 @@ def command(
         **summarise(inference, assumed),
     }
     if verify and inference.best:
-        case = verification.Case([found.architecture for found in inference.best], inference.bounds)
-        [ranking] = verification.verify(
-            [case], verification.engine_for(inference.bounds, python), python
-        )
+        engine = verification.engine_for(inference.bounds, python)
+        ranking = verification.verify(inference, engine, python)
         data["verification"] = ranking_rows(ranking, inference)
-    emit(data, describe(data), data_format(output_format, out), out)
+    emit(data, describe(data), output_format, out)

@@ -19,15 +19,11 @@ def command(
 ) -> None:
     """Start a program, and record which BLAS routines it runs and when."""
     from sidelight.gemm.decode.products import read_products
+    from sidelight.gemm.tracing.cache_observer import watch_command
     from sidelight.gemm.tracing.tracer import trace_command
     from sidelight.terminal import note
 
-    if observer == "cache":
-        from sidelight.gemm.tracing.cache_observer import watch_command
-
-        trace = watch_command(program)
-    else:
-        trace = trace_command(program)
+    trace = watch_command(program) if observer == "cache" else trace_command(program)
     trace.save(out)
     reading = read_products(trace)
     libraries = " and ".join(map(str, trace.libraries))

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from sidelight.cli.fingerprint.options import IndexFolder, Ray, check_noise
-from sidelight.cli.output import DataFormat, Out, data_format, emit
+from sidelight.cli.output import DataFormat, Out, emit
+from sidelight.text import printable
 
 if TYPE_CHECKING:
     from sidelight.nucleus.match.matching import Answer, Match
@@ -74,7 +75,7 @@ def command(
     text = _describe(answer, index.tokens)
     if shipped:
         text += f'\nThis index is too small to calibrate, so it uses the shipped "{shipped}".'
-    emit(data, text, data_format(output_format, out), out)
+    emit(data, text, output_format, out)
 
 
 def _describe(answer: "Answer", tokens: int) -> str:
@@ -92,8 +93,6 @@ def _describe(answer: "Answer", tokens: int) -> str:
 
 
 def _line(match: "Match") -> str:
-    from sidelight.text import printable
-
     name = printable(match.document)
     parts = [name if match.record is None else f"{name} record {match.record}"]
     parts += [f"offset {match.offset}", f"distance {match.distance:,.0f}"]

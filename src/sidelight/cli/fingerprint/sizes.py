@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from sidelight.cli.fingerprint.options import Model, TopP, Window
-from sidelight.cli.output import DataFormat, Out, data_format, emit
+from sidelight.cli.output import DataFormat, Out, emit
 from sidelight.errors import SidelightError
 from sidelight.files.models import DEFAULT_MODEL
 
@@ -39,4 +39,4 @@ def command(
         f"deviation {sizes.std():,.0f}, largest {sizes.max():,}\n{' '.join(map(str, sizes))}"
     )
     trace = {"version": VERSION, **scorer.source.model_dump(), "sizes": sizes.tolist()}
-    emit(trace, summary, data_format(output_format, out), out)
+    emit(trace, summary, output_format, out)

@@ -15,8 +15,7 @@ from statistics import median, median_high
 import numpy as np
 
 from sidelight.gemm.blocking import Panel
-from sidelight.gemm.decode.calls import PACK_A, PACK_B
-from sidelight.gemm.trace import Events, Routine
+from sidelight.gemm.trace import PACK_A, PACK_B, Events, Routine
 
 ROUND_NS = 2500
 """About one round of probes."""

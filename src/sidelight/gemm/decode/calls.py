@@ -1,18 +1,12 @@
 """Splits a stream of events into calls of gemm, and each call into its loops."""
 
-from bisect import bisect_right
 from collections import Counter
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from sidelight.gemm.blocking import Panel
-from sidelight.gemm.trace import Events, Routine
-
-DRIVERS = (Routine.DRIVER, Routine.THREADED_DRIVER, Routine.BATCH_DRIVER)
-UNPACKED = (Routine.SMALL, Routine.DIRECT, Routine.GEMV)
-PACK_A = (Routine.ITCOPY, Routine.INCOPY)
-PACK_B = (Routine.ONCOPY, Routine.OTCOPY)
+from sidelight.gemm.trace import DRIVERS, PACK_A, PACK_B, Events, Routine
 
 Event = tuple[int, int, int]
 """Routine, start and end."""
@@ -95,8 +89,8 @@ def _unbatched(call: Call) -> list[Call]:
     ]
 
 
-def read_panels(events: list[Event], *, b_first: bool = False) -> list[TimedPanel] | None:
-    """The loops of one thread's share of a call, or None if the order is not that of gemm."""
+def read_panels(events: list[Event], *, b_first: bool = False) -> list[TimedPanel]:
+    """The loops of one thread's share of a call, or none if the order is not that of gemm."""
     first, second = (PACK_B, PACK_A) if b_first else (PACK_A, PACK_B)
     panels: list[TimedPanel] = []
     packed = ""
@@ -107,19 +101,14 @@ def read_panels(events: list[Event], *, b_first: bool = False) -> list[TimedPane
             if packed == "12":
                 panels.append(TimedPanel())
             if not panels or packed not in ("12", "2", "1", ""):
-                return None
+                return []
             if packed == "1":
                 panels[-1].outer.append(end - start)
             elif not packed:
                 panels[-1].borrowed += not panels[-1].outer
             elif panels[-1].outer:
-                return None
+                return []
             else:
                 panels[-1].inner.append(end - start)
             packed = ""
-    return panels if panels and not packed else None
-
-
-def in_window(events: Events, window: tuple[int, int]) -> Events:
-    starts = events["start"]
-    return events[bisect_right(starts, window[0] - 1) : bisect_right(starts, window[1])]
+    return [] if packed else panels

@@ -10,13 +10,7 @@ import numpy as np
 
 from sidelight.gemm.blocking import UNBOUNDED, Blocking, Panel, Range, sizes_with
 from sidelight.gemm.decode.cache_hits import Sighting, fewer, more, sightings
-from sidelight.gemm.decode.calls import (
-    Call,
-    TimedPanel,
-    read_panels,
-    split_calls,
-    without_overlaps,
-)
+from sidelight.gemm.decode.calls import Call, TimedPanel, read_panels, split_calls
 from sidelight.gemm.decode.repair import Repaired, repair
 from sidelight.gemm.trace import MEASURED, Library, Routine, Trace
 
@@ -76,32 +70,24 @@ def read_products(trace: Trace) -> Reading:
     built = ((call, trace.libraries[call.library]) for call in calls)
     products = [_product(call, library) for call, library in built if _multiplied(call, library)]
     broken = any(p.path == "unknown" and p.library.blocking and p.threads == 1 for p in products)
-    repaired = (broken or trace.observer != "traced") and repairable(trace)
-    if repaired:
-        library = trace.libraries[0]
-        events = without_overlaps(trace.events)[["routine", "start", "end"]].tolist()
-        events = [event for event in events if event[0] != Routine.BYPASS]
-        found = repair(events, trace.resolution_ns, b_first=_b_first(library))
-        products = [_voted(call, library) for call in found]
+    if (broken or trace.observer != "traced") and (blocking := repairable(trace)):
+        found = repair(trace, b_first=blocking.b_first)
+        products = [_voted(call, trace.libraries[0], blocking) for call in found]
         stray = Counter({Routine.BYPASS: stray[Routine.BYPASS]})
     not_covered = [*trace.not_covered, *_not_covered(products, stray)]
     return Reading(products, not_covered, trace.resolution_ns, stray.total())
 
 
-def repairable(trace: Trace) -> bool:
-    """Noise can be undone in a trace of one calibrated build on one thread."""
-    one_build = len(trace.libraries) == 1 and trace.libraries[0].blocking is not None
-    return one_build and len(np.unique(trace.events["thread"])) == 1
+def repairable(trace: Trace) -> Blocking | None:
+    """Noise can be undone in a trace of one calibrated build on one thread, by its blocking."""
+    alone = len(trace.libraries) == len(np.unique(trace.events["thread"])) == 1
+    return trace.libraries[0].blocking if alone else None
 
 
 def _multiplied(call: Call, library: Library) -> bool:
     """On Intel CPUs, MKL runs some thin products through none of the watched routines."""
     intel = library.blocking is not None and library.blocking.nest == "mkl-intel"
     return bool(call.threads) or (intel and not call.batched)
-
-
-def _b_first(library: Library) -> bool:
-    return library.blocking is not None and library.blocking.b_first
 
 
 def _product(call: Call, library: Library) -> Product:
@@ -118,18 +104,15 @@ def _product(call: Call, library: Library) -> Product:
     blocking = library.blocking
     if blocking is None or call.batched:
         return product
-    shares = []
-    for events in call.threads.values():
-        panels = read_panels(events, b_first=_b_first(library))
-        if panels is None:
-            return product
-        shares.append(panels)
+    shares = [read_panels(own, b_first=blocking.b_first) for own in call.threads.values()]
+    if not shares or not all(shares):
+        return product
     if len(shares) > 1:
         m, n, k = _shared_ranges(blocking, shares)
         return replace(product, path="blocked", m=m, n=n, k=k)
-    counts = [panel.counts for panel in shares[0]] if shares else []
-    if not counts or not _regular(shares[0], blocking):
+    if not _regular(shares[0], blocking):
         return product
+    counts = [panel.counts for panel in shares[0]]
     m, n, k = blocking.ranges(counts)
     return replace(product, path="blocked", m=m, n=n, k=k, panels=tuple(counts), timed=shares[0])
 
@@ -176,10 +159,10 @@ def _shared_ranges(blocking: Blocking, shares: list[list[TimedPanel]]) -> tuple[
     return m, n, k
 
 
-def _voted(call: Repaired, library: Library) -> Product:
+def _voted(call: Repaired, library: Library, blocking: Blocking) -> Product:
     """The counts that most panels show, widened by one where too few of them agree."""
     product = Product(library, call.start, call.end, "unknown", scaled=call.scaled)
-    if not call.panels or library.blocking is None:
+    if not call.panels:
         return _unpacked(product, call.bypass)
     seen = [panel.counts for panel in call.panels]
     usual = Panel(*(median_low(counts) for counts in zip(*seen, strict=True)))
@@ -187,12 +170,12 @@ def _voted(call: Repaired, library: Library) -> Product:
         usual = Panel(usual.inner, max(panel.outer for panel in seen))
     depth = max(1, round(sum(panel.inner for panel in seen) / usual.inner))
     certain = depth == len(seen) and seen.count(usual) > max(1, depth / 2)
-    m, n, k = library.blocking.ranges([usual] * depth)
+    m, n, k = blocking.ranges([usual] * depth)
     if not certain:
         fewest = Panel(max(1, usual.inner - 1), max(0, min(p.outer for p in seen) - 1))
         most = Panel(max(p.inner for p in seen) + 1, max(p.outer for p in seen) + 1)
         shallow, deep = sorted((depth, len(seen)))
-        m, n, k = library.blocking.ranges_between([fewest] * shallow, [most] * deep)
+        m, n, k = blocking.ranges_between([fewest] * shallow, [most] * deep)
     timed = call.panels if set(seen) == {usual} else []
     panels = (usual,) * depth
     return replace(

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from math import inf, nan
 from statistics import median
 
-from sidelight.gemm.decode.calls import DRIVERS, PACK_A, PACK_B, UNPACKED, Event, TimedPanel
-from sidelight.gemm.trace import Routine
+from sidelight.gemm.decode.calls import Event, TimedPanel, without_overlaps
+from sidelight.gemm.trace import DRIVERS, PACK_A, PACK_B, UNPACKED, Routine, Trace
 
 # Routines of one call follow each other within about 0.1 µs, and calls are microseconds apart.
 _HOLE_NS = 1500
@@ -24,11 +24,12 @@ class Repaired:
     panels: list[TimedPanel] = field(default_factory=list)
 
 
-def repair(events: list[Event], resolution_ns: int, *, b_first: bool) -> list[Repaired]:
-    hole_ns = max(_HOLE_NS, 2.5 * resolution_ns)
+def repair(trace: Trace, *, b_first: bool) -> list[Repaired]:
+    hole_ns = max(_HOLE_NS, 2.5 * trace.resolution_ns)
     first, second = (PACK_B, PACK_A) if b_first else (PACK_A, PACK_B)
     names = dict.fromkeys(first, "1") | dict.fromkeys(second, "2") | {Routine.KERNEL: "K"}
-    events = _without_loners(events, hole_ns)
+    seen = without_overlaps(trace.events)[["routine", "start", "end"]]
+    events = _without_loners(seen[seen["routine"] != Routine.BYPASS].tolist(), hole_ns)
     letters = [names.get(Routine(event[0]), "") for event in events]
 
     calls: list[Repaired] = []

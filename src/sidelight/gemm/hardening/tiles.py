@@ -7,6 +7,8 @@ from math import prod
 import torch
 from torch import Tensor
 
+from sidelight.gemm.network import blocks
+
 Tile = tuple[int, int, int]
 """Rows, columns and depth of one call: C (rows by columns) += A (rows by depth) B."""
 Bands = list[Sequence[Tensor]]
@@ -40,12 +42,8 @@ def _fresh(
     return memory, memory.unbind()
 
 
-def _count(size: int, block: int) -> int:
-    return -(-size // block)
-
-
 def tile_count(rows: int, columns: int, depth: int, tile: Tile) -> int:
-    return prod(map(_count, (rows, columns, depth), tile))
+    return prod(map(blocks, (rows, columns, depth), tile))
 
 
 def _spans(size: int, block: int) -> Iterator[tuple[slice, slice, int]]:
@@ -71,7 +69,7 @@ def cut(matrix: Tensor, tile: Tile, *, left: bool, keep: bool) -> Bands:
     Without `keep`, the tiles last only until this thread cuts the next matrix for that side.
     """
     height, width = (tile[0], tile[2]) if left else (tile[2], tile[1])
-    down, across = _count(matrix.shape[0], height), _count(matrix.shape[1], width)
+    down, across = blocks(matrix.shape[0], height), blocks(matrix.shape[1], width)
     size = down * across, height, width, matrix.dtype
     memory, tiles = _fresh(*size) if keep else _scratch.tiles("A" if left else "B", *size)
     bands, depth = (down, across) if left else (across, down)

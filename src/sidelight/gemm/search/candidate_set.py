@@ -2,28 +2,28 @@
 
 import heapq
 from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from math import prod
 from typing import Any
 
 NODE_LIMIT = 1_500_000
 Picks = dict[Hashable, Any]
-_Ranked = list[tuple[float, Any]]
 
 
 class TooManyChoicesError(Exception):
     """The trace rules out too little for the rest to be counted in reasonable time."""
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Options:
     """One value for a key, one of several parts (`either`), or all of several parts (`both`)."""
 
-    __slots__ = ("cost", "count", "key", "order", "parts", "values")
-    count: int
-    order: int
     key: Hashable
+    count: int
     parts: Sequence["Options"]
-    values: Sequence[Any]
-    cost: float
+    order: int
+    values: Sequence[Any] = ()
+    cost: float = 0.0
 
 
 class OptionsBuilder:
@@ -36,9 +36,7 @@ class OptionsBuilder:
         self._made += 1 + len(parts) // 8
         if self._made > NODE_LIMIT:
             raise TooManyChoicesError
-        node = Options()
-        node.key, node.count, node.parts, node.order = key, count, parts, self._made
-        return node
+        return Options(key, count, parts, self._made)
 
     def pick(
         self, key: Hashable, values: Sequence[Any], cost: float | None = 0.0

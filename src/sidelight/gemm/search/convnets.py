@@ -5,6 +5,7 @@ method returns the options for the products from `at` onwards, and is cached on 
 reaches them, which is what keeps the count polynomial.
 """
 
+import sys
 from collections.abc import Iterator, Sequence
 from functools import cache
 from itertools import accumulate, product
@@ -47,15 +48,20 @@ class Convnets:
             setattr(self, f"_{name}", cache(getattr(self, f"_{name}")))
 
     def options(self, inputs: Sequence[tuple[int, ...]]) -> Options | None:
-        return self._either(
-            self._both(
-                self._pick("input", [shape]),
-                self._body(0, shape[0], (shape[1], shape[2]), Style())
-                if len(shape) == 3
-                else self._dense(0, shape[1], shape[0]),
+        limit = sys.getrecursionlimit()
+        sys.setrecursionlimit(limit + 16 * self._end)  # the search descends a few frames a layer
+        try:
+            return self._either(
+                self._both(
+                    self._pick("input", [shape]),
+                    self._body(0, shape[0], (shape[1], shape[2]), Style())
+                    if len(shape) == 3
+                    else self._dense(0, shape[1], shape[0]),
+                )
+                for shape in inputs
             )
-            for shape in inputs
-        )
+        finally:
+            sys.setrecursionlimit(limit)
 
     def _body(self, at: int, channels: int, side: Side, style: Style) -> Options | None:
         if at == self._end:
@@ -226,7 +232,7 @@ class Convnets:
         if at == self._end - 1:
             found = output_layer(possible, self._outputs, batch, features)
             return self._pick((at, "width"), [found[0]], found[1]) if found else None
-        if self._blank:
+        if isinstance(possible, AnySize):
             widths = self._pick((at, "width"), self._priors.widths)
             return self._both(widths, self._dense(at + 1, 1, batch))
         misfits = possible.dense_misfits(self._priors.widths, batch, features)

@@ -1,8 +1,6 @@
 """From a trace alone to the architectures that could have made it."""
 
-import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from math import log, log2
 from statistics import median
@@ -21,7 +19,7 @@ from sidelight.gemm.search.gaps import gap_misfit
 from sidelight.gemm.search.layer_ranges import ProductBounds, surprise
 from sidelight.gemm.search.passes import gather_bounds, split_passes
 from sidelight.gemm.search.possible_sizes import AnySize, common_n
-from sidelight.gemm.search.priors import Priors
+from sidelight.gemm.search.priors import Priors, Public
 from sidelight.gemm.trace import Trace
 
 LAYER_LIMIT = 320
@@ -30,15 +28,6 @@ PRODUCT_LIMIT = 200_000
 _RERANKED = 64
 _SLOWDOWNS = (0.82, 0.88, 0.94, 1.06, 1.13, 1.2, 1.28)
 _RETRIED_LIMIT = 100_000
-
-
-@dataclass(frozen=True)
-class Public:
-    """What anyone who can query the model already knows."""
-
-    input: tuple[int, ...] | None = None
-    """(channels, height, width), (batch, features) or (tokens,)."""
-    outputs: int | None = None
 
 
 @dataclass(frozen=True)
@@ -124,10 +113,9 @@ def _search(
     try:
         options = candidates(bounds, priors, public)
         if not options and bounds[0].macs_per_ns:
-            options = candidates(untimed := _untimed(bounds), priors, public)
-            seen = replace(
-                seen, bounds=untimed, notes=["Timing fitted no candidate and was left out."]
-            )
+            note = "Timing fitted no candidate and was left out."
+            seen = replace(seen, bounds=_untimed(bounds), notes=[note])
+            options = candidates(seen.bounds, priors, public)
     except TooManyChoicesError:
         return replace(seen, notes=["The products leave too many architectures to count."])
     if not options:
@@ -174,12 +162,11 @@ def _compared(found: Inference, priors: Priors, public: Public) -> Inference:
 
 
 def candidates(bounds: Sequence[ProductBounds], priors: Priors, public: Public) -> Options | None:
-    stacks = transformers.Transformers(bounds, priors, public.input, public.outputs).options()
+    stacks = transformers.Transformers(bounds, priors, public).options()
     if len(bounds) > LAYER_LIMIT:
         return stacks
-    with deep_recursion():
-        inputs = network_inputs(bounds, priors, public)
-        networks = convnets.Convnets(bounds, priors, public.outputs).options(inputs)
+    inputs = network_inputs(bounds, priors, public)
+    networks = convnets.Convnets(bounds, priors, public.outputs).options(inputs)
     either = OptionsBuilder().either([stacks, networks])
     if either and stacks and networks:
         either.order = stacks.order + networks.order
@@ -218,8 +205,7 @@ def _count_before(example: Architecture, priors: Priors) -> int:
     if isinstance(example, Transformer):
         return transformers.count_before(priors)
     blank = [AnySize()] * len(example.products())
-    with deep_recursion():
-        options = convnets.Convnets(blank, priors, 1).options([example.input])
+    options = convnets.Convnets(blank, priors, 1).options([example.input])
     return options.count if options else 0
 
 
@@ -249,14 +235,3 @@ def layer_bits(inference: Inference, priors: Priors) -> list[dict[str, object]]:
         {"layer": name, "before": before, "after": after, "bits": round(log2(before / after), 2)}
         for name, before, after in rows
     ]
-
-
-@contextmanager
-def deep_recursion() -> Iterator[None]:
-    """The search descends a few frames for each layer."""
-    limit = sys.getrecursionlimit()
-    sys.setrecursionlimit(limit + 16 * LAYER_LIMIT)
-    try:
-        yield
-    finally:
-        sys.setrecursionlimit(limit)

@@ -8,8 +8,9 @@ from math import log, log1p
 
 import numpy as np
 
-from sidelight.gemm.blocking import blocks, first_and_last, store_overhead
+from sidelight.gemm.blocking import first_and_last, store_overhead
 from sidelight.gemm.decode.products import Product
+from sidelight.gemm.network import blocks
 
 # A kernel works on packed data in the cache, so its time follows its multiplications closely.
 # These allow for a calibration on a busy machine, and for a neighbour on the same core.
@@ -122,11 +123,8 @@ class ProductBounds:
             unit_ns = len(blocking.strips) / self.macs_per_ns
             usual_ns = (rows + 4) * (depth + 8) * unit_ns + self.blur_ns
             fastest_ns = _FASTEST * rows * depth * unit_ns - self.blur_ns
-            if (
-                not fastest_ns
-                <= self._strip_ns
-                <= _SLOWEST * (usual_ns + 8 * depth * unit_ns) + 100
-            ):
+            slowest_ns = _SLOWEST * (usual_ns + 8 * depth * unit_ns) + 100
+            if not fastest_ns <= self._strip_ns <= slowest_ns:
                 return None
             misfit += 0.0 if n else surprise(log(self._strip_ns / usual_ns) / _STRIP_ERROR)
         return misfit
@@ -201,10 +199,8 @@ class ProductBounds:
             range(step, min(high, 2**20) + 1, step) if blocks(high, step) > 1 else [min(high, 512)]
         )
         tried = [m for top in tops for m in range(top, max(top - step, low - 1), -16)[:512]]
-        fits = [(self.misfit(m, n, k), -m) for m in tried if self.allows(m, n, k)]
-        if not fits:
-            return None
-        return -min(fits, key=lambda fit: (fit[0] is None, fit[0] or 0, fit[1]))[1]
+        fits = {m: self.misfit(m, n, k) for m in tried if self.allows(m, n, k)}
+        return min(fits, key=lambda m: (fits[m] is None, fits[m] or 0, -m), default=None)
 
 
 @cache

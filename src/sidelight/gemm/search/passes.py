@@ -9,7 +9,7 @@ from statistics import median_low
 import numpy as np
 
 from sidelight.errors import SidelightError
-from sidelight.gemm.blocking import Panel, Range
+from sidelight.gemm.blocking import Panel, hull
 from sidelight.gemm.decode.cache_hits import fewer, more
 from sidelight.gemm.decode.products import Product
 from sidelight.gemm.search.layer_ranges import ProductBounds
@@ -113,10 +113,9 @@ def _voted(seen: list[Product]) -> Product:
     if votes == len(seen) and (product.certain or votes == 1):
         return product
     if len(seen) < 3 or not blocking or any(len(set(p.panels)) != 1 for p in seen):
-        m, n, k = (_hull([getattr(p, axis) for p in seen]) for axis in "mnk")
-        return (
-            product if votes * 2 > len(seen) > 2 else replace(product, m=m, n=n, k=k, certain=False)
-        )
+        m, n, k = (hull([getattr(p, axis) for p in seen]) for axis in "mnk")
+        widened = replace(product, m=m, n=n, k=k, certain=False)
+        return product if votes * 2 > len(seen) > 2 else widened
     counts = np.sort([(*p.panels[0], len(p.panels)) for p in seen], axis=0).tolist()
     edge = len(seen) // 4
     fewest, most = ([Panel(i, o)] * depth for i, o, depth in (counts[edge], counts[-1 - edge]))
@@ -124,7 +123,3 @@ def _voted(seen: list[Product]) -> Product:
         fewest, most = [fewer(fewest[0])] * len(fewest), [more(most[0])] * len(most)
     m, n, k = blocking.ranges_between(fewest, most)
     return replace(product, m=m, n=n, k=k, certain=fewest == most == list(product.panels))
-
-
-def _hull(ranges: list[Range]) -> Range:
-    return min(low for low, _ in ranges), max(high for _, high in ranges)

@@ -2,17 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
-from sidelight.gemm.blocking import Shape
+from sidelight.gemm.network import Shape
 from sidelight.gemm.search.layer_ranges import ProductBounds
-
-
-class PossibleSizes(Protocol):
-    def allows_n(self, n: int) -> bool: ...
-    def misfit(self, m: int, n: int | None, k: int) -> float | None: ...
-    def some_m(self, n: int, k: int) -> int | None: ...
-    def dense_misfits(self, widths: range, n: int, k: int) -> tuple[tuple[int, float], ...]: ...
 
 
 class AnySize:
@@ -26,9 +18,6 @@ class AnySize:
 
     def some_m(self, n: int, k: int) -> int | None:
         return 1
-
-    def dense_misfits(self, widths: range, n: int, k: int) -> tuple[tuple[int, float], ...]:
-        return tuple((m, 0.0) for m in widths)
 
 
 @dataclass(frozen=True)
@@ -52,6 +41,9 @@ class OneShape:
         m = self.shape[0]
         misfit = self.misfit(m, n, k) if m in widths else None
         return () if misfit is None else ((m, misfit),)
+
+
+PossibleSizes = ProductBounds | AnySize | OneShape
 
 
 def output_layer(

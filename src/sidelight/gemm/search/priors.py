@@ -1,6 +1,7 @@
-"""What an observer assumes about a network before seeing any trace."""
+"""What an observer knows and assumes about a network before seeing any trace."""
 
 import tomllib
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
@@ -13,6 +14,15 @@ _Sizes = Annotated[
     frozenset[Annotated[int, Field(ge=1, le=4096)]], Field(min_length=1, max_length=16)
 ]
 CHOICE_LIMIT = 4096
+
+
+@dataclass(frozen=True)
+class Public:
+    """What anyone who can query the model already knows."""
+
+    input: tuple[int, ...] | None = None
+    """(channels, height, width), (batch, features) or (tokens,)."""
+    outputs: int | None = None
 
 
 class Priors(BaseModel):

@@ -3,12 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
-from sidelight.gemm.blocking import Shape
-from sidelight.gemm.network import Architecture, Transformer, from_json
+from sidelight.gemm.network import Architecture, Shape, Transformer
 from sidelight.gemm.search.convnets import Convnets
-from sidelight.gemm.search.inference import LAYER_LIMIT, Inference, Public, deep_recursion, listed
+from sidelight.gemm.search.inference import LAYER_LIMIT, Inference, listed
 from sidelight.gemm.search.possible_sizes import OneShape
-from sidelight.gemm.search.priors import Priors
+from sidelight.gemm.search.priors import Priors, Public
 
 _LISTED = 4096
 
@@ -17,10 +16,6 @@ _LISTED = 4096
 class Truth:
     products: list[Shape]
     wiring: Architecture
-
-    @staticmethod
-    def from_json(stored: dict[str, Any]) -> "Truth":
-        return Truth([(m, n, k) for m, n, k in stored["products"]], from_json(stored["network"]))
 
     def matches(self, candidate: Architecture) -> bool:
         """A transformer's products fix all that a candidate says of it. Others need the wiring."""
@@ -46,10 +41,8 @@ def ranges_holding(inference: Inference, truth: Truth) -> int | None:
     if len(inference.bounds) != len(truth.products):
         return None
     return sum(
-        all(low <= size <= high for size, (low, high) in zip(shape, (p.m, p.n, p.k), strict=True))
-        for shape, p in zip(
-            truth.products, (bound.product for bound in inference.bounds), strict=True
-        )
+        p.m[0] <= m <= p.m[1] and p.n[0] <= n <= p.n[1] and p.k[0] <= k <= p.k[1]
+        for p, (m, n, k) in zip((b.product for b in inference.bounds), truth.products, strict=True)
     )
 
 
@@ -63,8 +56,7 @@ def among_candidates(inference: Inference, truth: Truth, priors: Priors, public:
         return any(truth.matches(a) for _, a in listed(inference.options, len(bounds), _LISTED))
     # Too many to list: search again, among the candidates that have the true shapes.
     narrowed = [OneShape(shape, bound) for shape, bound in zip(truth.products, bounds, strict=True)]
-    with deep_recursion():
-        options = Convnets(narrowed, priors, public.outputs).options([public.input or (1, 1)])
+    options = Convnets(narrowed, priors, public.outputs).options([public.input or (1, 1)])
     return options is not None and any(
         truth.matches(found) for _, found in listed(options, len(bounds), _LISTED)
     )

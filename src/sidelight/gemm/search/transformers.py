@@ -3,15 +3,13 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import product
-from math import isqrt
 from typing import NamedTuple
 
-from sidelight.gemm.blocking import Shape
-from sidelight.gemm.network import Transformer, attention_shapes, fused_products
+from sidelight.gemm.network import Shape, Transformer, attention_shapes, fused_products
 from sidelight.gemm.search.candidate_set import Options, OptionsBuilder, Picks, TooManyChoicesError
 from sidelight.gemm.search.layer_ranges import ProductBounds
 from sidelight.gemm.search.possible_sizes import common_n, output_layer
-from sidelight.gemm.search.priors import Priors
+from sidelight.gemm.search.priors import Priors, Public
 
 _TRIAL_LIMIT = 2_000_000
 _TOKEN_LIMIT = 16384
@@ -32,14 +30,9 @@ class _Layout(NamedTuple):
 
 
 class Transformers:
-    def __init__(
-        self,
-        bounds: Sequence[ProductBounds],
-        priors: Priors,
-        given: tuple[int, ...] | None,
-        outputs: int | None,
-    ) -> None:
-        self._bounds, self._priors, self._given, self._outputs = bounds, priors, given, outputs
+    def __init__(self, bounds: Sequence[ProductBounds], priors: Priors, public: Public) -> None:
+        self._bounds, self._priors = bounds, priors
+        self._given, self._outputs = public.input, public.outputs
         self._builder = OptionsBuilder()
         self._trials = 0
 
@@ -70,11 +63,7 @@ class Transformers:
         if not all(bound.allows(*shape) for bound in bounds):
             return None
         fits = sorted(m for bound in bounds if (m := bound.misfit(*shape)) is not None)
-        return (
-            fits[len(bounds) // 2 - 1 if len(bounds) > 1 else 0]
-            if len(fits) * 2 >= len(bounds)
-            else None
-        )
+        return fits[max(0, len(bounds) // 2 - 1)] if len(fits) * 2 >= len(bounds) else None
 
     def _total(self, layout: _Layout, first: int, shapes: Sequence[Shape]) -> float | None:
         total = 0.0
@@ -188,8 +177,7 @@ def assemble(picks: Picks) -> Transformer:
 
 
 def _divisors(number: int) -> list[int]:
-    small = [d for d in range(1, isqrt(number) + 1) if number % d == 0]
-    return sorted({*small, *(number // d for d in small)}, reverse=True)
+    return [d for d in range(number, 0, -1) if number % d == 0]
 
 
 def count_before(priors: Priors) -> int:

@@ -10,10 +10,9 @@ from numpy.typing import NDArray
 
 from sidelight.errors import SidelightError
 from sidelight.gemm.decode.cache_hits import ROUND_NS, queries_in_sight
-from sidelight.gemm.decode.calls import PACK_A, PACK_B
-from sidelight.gemm.trace import EVENT, MEASURED, Events, Routine, Trace
+from sidelight.gemm.trace import EVENT, MEASURED, PACK_A, PACK_B, Events, Routine, Trace
 from sidelight.gemm.tracing.calibration import calibrate
-from sidelight.gemm.tracing.event_log import Build, Running, started
+from sidelight.gemm.tracing.event_log import Build, Running, finish, started
 from sidelight.gemm.tracing.tracer import check_exit, uncovered
 from sidelight.probes import flush_reload
 from sidelight.probes.private_copy import private_copy
@@ -34,14 +33,14 @@ def watch_command(command: Sequence[str]) -> Trace:
             os.sched_setaffinity(child.process.pid, {calibration.subject_core})
             build, offsets = _shared_lines(child)
             if build is None or Routine.KERNEL not in offsets:
-                check_exit(command, child.finish())
+                check_exit(command, finish(child))
                 raise SidelightError(
                     f'"{command[0]}" loaded no OpenBLAS that the cache observer can watch; '
                     "without --observer cache, MKL is traced too"
                 )
             with flush_reload.watching(copy, list(offsets.values()), calibration) as hits:
                 child.release()
-                log = child.finish()
+                log = finish(child)
     check_exit(command, log)
     events = events_of(hits.times_ns, np.array(list(offsets))[hits.lines])
     passes = queries_in_sight(events)

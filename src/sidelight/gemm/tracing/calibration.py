@@ -7,9 +7,10 @@ from math import prod
 import numpy as np
 
 from sidelight.errors import SidelightError
-from sidelight.gemm.blocking import STRIP_LIMIT, Blocking, Shape, blocks, store_overhead
-from sidelight.gemm.decode.calls import PACK_B, Call, TimedPanel, read_panels, split_calls
-from sidelight.gemm.trace import Library, Routine
+from sidelight.gemm.blocking import STRIP_LIMIT, Blocking, store_overhead
+from sidelight.gemm.decode.calls import Call, TimedPanel, read_panels, split_calls
+from sidelight.gemm.network import Shape, blocks
+from sidelight.gemm.trace import PACK_B, Library, Routine
 from sidelight.gemm.tracing.child import run_child
 from sidelight.gemm.tracing.event_log import Build
 
@@ -74,15 +75,17 @@ def _calibrated(
     small_macs = prod(_AROUND_SMALL[0]) if openblas and small == [True, False] else 0
     packing = [event[0] for event in _events(calls[-1]) if event[0] != Routine.BETA]
     b_first = bool(packing) and packing[0] in PACK_B
-    loops = [read_panels(_events(call), b_first=b_first) or [] for call in calls]
+    loops = [read_panels(_events(call), b_first=b_first) for call in calls]
     testable = all(loops) and len(packed) >= len(probes) + len(held_out) // 2
     blocking = fit(loops, b_first) if testable else None
-    if blocking and any(
-        blocking.panels(*shape) != [panel.counts for panel in panels]
-        for shape, panels in zip(shapes, loops, strict=True)
-    ):
+    if blocking and not _predicts(blocking, shapes, loops):
         blocking = None
     return Library(build.name, build.core, build.precision, blocking, *speeds, small_macs)
+
+
+def _predicts(blocking: Blocking, shapes: list[Shape], loops: Loops) -> bool:
+    seen = [[panel.counts for panel in panels] for panels in loops]
+    return [blocking.panels(*shape) for shape in shapes] == seen
 
 
 def _events(call: Call) -> list[tuple[int, int, int]]:
@@ -122,10 +125,7 @@ def _fit_openblas(loops: Loops, _b_first: bool) -> Blocking | None:
     whole = Blocking("openblas", m_block, _LONG, k_block, strips)
     for n_block in sorted(whole.columns_with(len(wide[0][0].inner)), key=lambda n: -(n & -n)):
         blocking = Blocking("openblas", m_block, n_block, k_block, strips)
-        if all(
-            blocking.panels(*shape) == [panel.counts for panel in panels]
-            for shape, panels in zip(_OPENBLAS_PROBES[2:5], wide, strict=True)
-        ):
+        if _predicts(blocking, _OPENBLAS_PROBES[2:5], wide):
             return blocking
     return None
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from sidelight.errors import SidelightError
-from sidelight.gemm.tracing.event_log import EventLog, started
+from sidelight.gemm.tracing.event_log import EventLog, finish, started
 from sidelight.probes.process import thread_settings
 
 # Makes this copy of Sidelight importable without putting its site-packages, and so its torch and
@@ -47,7 +47,7 @@ def run_child(
         command += [f"sidelight.gemm.workloads.{module}", name]
         variables = {**thread_settings(1), **_STEADY_HEAP, **(environment or {})}
         with started(command, variables, capture=True) as child:
-            log = child.finish()
+            log = finish(child)
             if log.status or not (folder / "answer").exists():
                 raise child.process.failure()
         answer: dict[str, Any] = json.loads((folder / "answer").read_text())

@@ -55,11 +55,6 @@ class EventLog:
     """By kind (`started`, `blas`, `opaque`, `unhooked`, `hooked`): each name, with its file."""
 
 
-def tracer_path() -> Path | None:
-    spec = find_spec("sidelight.gemm.tracing.libsidelight_tracer")
-    return Path(spec.origin) if spec and spec.origin else None
-
-
 @dataclass(frozen=True)
 class Running:
     """A child that has the tracer preloaded."""
@@ -78,21 +73,13 @@ class Running:
         with (self.folder / "events").open("r+b") as file:
             os.pwrite(file.fileno(), b"\1", _OBSERVING_AT)
 
-    def finish(self) -> EventLog:
-        return _read(self, self.process.wait())
-
-
-def run_traced(command: Sequence[str], environment: Mapping[str, str] | None = None) -> EventLog:
-    with started(command, environment) as child:
-        return child.finish()
-
 
 @contextlib.contextmanager
 def started(
     command: Sequence[str], environment: Mapping[str, str] | None = None, *, capture: bool = False
 ) -> Iterator[Running]:
-    tracer = tracer_path()
-    if tracer is None:
+    tracer = find_spec("sidelight.gemm.tracing.libsidelight_tracer")
+    if tracer is None or tracer.origin is None:
         raise SidelightError(
             f"tracing needs Linux with glibc on x86-64 or Arm64, and this is {sys.platform}"
             if sys.platform != "linux"
@@ -104,15 +91,15 @@ def started(
         with (folder / "events").open("wb") as file:
             file.truncate(_HEADER_BYTES + EVENT_LIMIT * _RAW_EVENT.itemsize)
         # LD_PRELOAD cannot hold a path with a space in it.
-        (folder / "tracer.so").symlink_to(tracer)
+        (folder / "tracer.so").symlink_to(tracer.origin)
         variables = {**os.environ, **(environment or {}), "SIDELIGHT_TRACE": name}
         variables["LD_PRELOAD"] = f"{variables.get('LD_PRELOAD', '')} {name}/tracer.so".strip()
         with launched("the traced run", command, variables, capture=capture) as process:
             yield Running(process, folder)
 
 
-def _read(child: Running, status: int) -> EventLog:
-    folder = child.folder
+def finish(child: Running) -> EventLog:
+    status, folder = child.process.wait(), child.folder
     count = int(np.fromfile(folder / "events", np.uint64, 1)[0])
     if count > EVENT_LIMIT:
         raise SidelightError(

@@ -8,14 +8,15 @@ import numpy as np
 from sidelight.errors import SidelightError
 from sidelight.gemm.trace import Routine, Trace
 from sidelight.gemm.tracing.calibration import calibrate
-from sidelight.gemm.tracing.event_log import EventLog, run_traced
+from sidelight.gemm.tracing.event_log import EventLog, finish, started
 from sidelight.probes.process import describe_exit
 
 _ONEDNN_ADVICE = "to send convolutions through BLAS, set torch.backends.mkldnn.enabled = False"
 
 
 def trace_command(command: Sequence[str]) -> Trace:
-    log = run_traced(command)
+    with started(command) as child:
+        log = finish(child)
     check_exit(command, log)
     return trace_of(log, f'"{command[0]}"')
 

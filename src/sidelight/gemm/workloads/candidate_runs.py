@@ -33,17 +33,14 @@ def run(job: dict[str, Any]) -> dict[str, Any]:
     torch.set_default_dtype(getattr(torch, job["precision"]))
     torch.set_grad_enabled(False)
     torch.manual_seed(0)
-    passes = []
-    for case in job["cases"]:
-        weights = _Weights()
-        forwards = [
-            _network(candidate, case["scaled"], weights)
-            if isinstance(candidate, Network)
-            else _transformer(candidate, weights)
-            for candidate in map(from_json, case["candidates"])
-        ]
-        passes += timed_rounds(forwards, *job["passes"])
-    return {"passes": passes}
+    weights = _Weights()
+    forwards = [
+        _network(candidate, job["scaled"], weights)
+        if isinstance(candidate, Network)
+        else _transformer(candidate, weights)
+        for candidate in map(from_json, job["candidates"])
+    ]
+    return {"passes": timed_rounds(forwards, *job["passes"])}
 
 
 def _network(network: Network, scaled: list[bool], weights: _Weights) -> Callable[[], object]:

@@ -9,7 +9,7 @@ from sidelight.gemm.workloads.query_times import timed_rounds
 
 
 def run(job: dict[str, Any]) -> dict[str, Any]:
-    shapes = [shape for case in job["cases"] for products in case["products"] for shape in products]
+    shapes = [shape for products in job["products"] for shape in products]
     a, b, c = (
         np.ones(max(shape[i] * shape[j] for shape in shapes), job["precision"])
         for i, j in ((0, 2), (1, 2), (0, 1))
@@ -20,8 +20,5 @@ def run(job: dict[str, Any]) -> dict[str, Any]:
             # Row-major (n by k) times (k by m) is column-major (m by k) times (k by n).
             np.dot(b[: n * k].reshape(n, k), a[: k * m].reshape(k, m), c[: n * m].reshape(n, m))
 
-    passes = []
-    for case in job["cases"]:
-        forwards = [partial(forward, products) for products in case["products"]]
-        passes += timed_rounds(forwards, *job["passes"])
-    return {"passes": passes}
+    forwards = [partial(forward, products) for products in job["products"]]
+    return {"passes": timed_rounds(forwards, *job["passes"])}

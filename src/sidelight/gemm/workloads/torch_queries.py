@@ -24,15 +24,8 @@ def run(job: dict[str, Any]) -> dict[str, Any]:
     return {"models": models, "cuda": torch.cuda.is_initialized()}
 
 
-def load(
-    name: str, factory: bool, shape: list[int] | None
-) -> tuple[Any, torch.Tensor, dict[str, Any]]:
-    """The model, an input for it, and the other arguments that it needs."""
-    return (_from_factory if factory else _from_config)(name, shape)
-
-
 def _serve(name: str, factory: bool, job: dict[str, Any]) -> dict[str, Any]:
-    model, example, extra = load(name, factory, job["input"])
+    model, example, extra = (from_factory if factory else from_config)(name, job["input"])
     model.eval()
     with torch.no_grad():
         with RecordingMode(example) as mode:
@@ -70,7 +63,8 @@ def _example(shape: list[int]) -> torch.Tensor:
     return torch.randn([1, *shape] if len(shape) == 3 else shape)
 
 
-def _from_factory(name: str, shape: list[int] | None) -> tuple[Any, torch.Tensor, dict[str, Any]]:
+def from_factory(name: str, shape: list[int] | None) -> tuple[Any, torch.Tensor, dict[str, Any]]:
+    """The model, an input for it, and the other arguments that it needs."""
     made = load_named(name)()
     model, example = made if isinstance(made, tuple) and len(made) == 2 else (made, None)
     if not isinstance(model, torch.nn.Module):
@@ -86,10 +80,8 @@ def _usual_input(model: Any, name: str) -> list[int]:
     takes = getattr(model, "main_input_name", None)
     if takes == "pixel_values":
         side = getattr(model.config, "image_size", 224)
-        return [
-            getattr(model.config, "num_channels", 3),
-            *([side] * 2 if isinstance(side, int) else side),
-        ]
+        sides = [side, side] if isinstance(side, int) else side
+        return [getattr(model.config, "num_channels", 3), *sides]
     if takes == "input_ids":
         return [min(DEFAULT_TOKENS, getattr(model.config, "max_position_embeddings", 1 << 30))]
     if takes is None and isinstance(first, torch.nn.Conv2d):
@@ -104,7 +96,7 @@ def _usual_input(model: Any, name: str) -> list[int]:
     )
 
 
-def _from_config(name: str, shape: list[int] | None) -> tuple[Any, torch.Tensor, dict[str, Any]]:
+def from_config(name: str, shape: list[int] | None) -> tuple[Any, torch.Tensor, dict[str, Any]]:
     """Shapes do not depend on the weights, so none are downloaded or unpickled."""
     config = load_pretrained("AutoConfig", name)
     import transformers

@@ -48,7 +48,7 @@ class Connections:
 
     def _answers(self, connection: _Connection) -> Iterator[Trace]:
         for direction in connection.values():
-            direction.finish()
+            direction.release(everything=True)
             self.holes += direction.holes
         # Where the opening was missed, the server is the side that writes more often.
         sides = sorted(

@@ -97,12 +97,9 @@ class Direction:
         start = self._next + (sequence - self._next + 2**31) % 2**32 - 2**31  # numbers wrap
         heapq.heappush(self._held, (start, segment.at_s, segment.length, segment.data))
         self._held_bytes += len(segment.data)
-        self._release(everything=False)
+        self.release(everything=False)
 
-    def finish(self) -> None:
-        self._release(everything=True)
-
-    def _release(self, *, everything: bool) -> None:
+    def release(self, *, everything: bool) -> None:
         while self._held and self._next is not None:
             start, at_s, length, data = self._held[0]
             if start > self._next:
