@@ -11,7 +11,7 @@ from sidelight.errors import SidelightError, require_extra
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
-    from sidelight.demo import Loop
+    from sidelight.report.page.document import Pair
 
 _FAMILIES = {
     "nucleus": "timing a top-p sampler on distilgpt2's logits",
@@ -37,32 +37,33 @@ def command(
         raise SidelightError(f'--family: "{min(unknown)}" is not one of {", ".join(_FAMILIES)}')
     require_extra("models", "torch", "transformers")
     from sidelight.files.disk import write_atomic
-    from sidelight.report.page.document import Pair, render
+    from sidelight.report.page.document import render
     from sidelight.stats import Plan
     from sidelight.terminal import note
 
     out.mkdir(parents=True, exist_ok=True)
     plan = Plan(seed=secrets.randbits(32) if seed is None else seed)
-    loops: dict[str, Loop] = {}
+    loops: dict[str, Pair] = {}
     for number, name in enumerate(named, start=1):
         note(f"[{number}/{len(named)}] {name}: {_FAMILIES[name]}")
         loops[name] = loop = import_module(f"sidelight.demo.{name}").run(plan)
-        write_atomic(out / f"{name}-before.json", loop.before.model_dump_json())
-        write_atomic(out / f"{name}-after.json", loop.after.model_dump_json())
-    pairs = [
-        Pair(loop.before, loop.after, title=loop.family, fix=loop.fix, cost=loop.cost)
-        for loop in loops.values()
-    ]
-    write_atomic(report := out / "report.html", render(pairs))
+        for side, result in loop.audits:
+            write_atomic(out / f"{name}-{side.lower()}.json", result.model_dump_json())
+    write_atomic(report := out / "report.html", render(loops.values()))
     families = {
-        name: {"fix": loop.fix, "cost": loop.cost, "verdicts": loop.verdicts()}
+        name: {"fix": loop.fix, "cost": loop.cost, "verdicts": _verdicts(loop)}
         for name, loop in loops.items()
     }
     data = {"seed": plan.seed, "report": str(report), "families": families}
     emit(data, _text(list(loops.values()), report), output_format, None)
 
 
-def _text(loops: "list[Loop]", report: Path) -> "RenderableType":
+def _verdicts(loop: "Pair") -> dict[str, dict[str, str]]:
+    before, after = ({f.check: f.verdict for f in result.findings} for _, result in loop.audits)
+    return {name: {"before": before[name], "after": after.get(name, "skipped")} for name in before}
+
+
+def _text(loops: "list[Pair]", report: Path) -> "RenderableType":
     from rich import box
     from rich.console import Group
     from rich.table import Table
@@ -73,10 +74,10 @@ def _text(loops: "list[Loop]", report: Path) -> "RenderableType":
     table = Table("Family", "Check", "Before", "After", box=box.SIMPLE_HEAD)
     for loop in loops:
         parts.append(plain(""))
-        parts.append(plain(loop.family, "bold"))
-        for side, result in (("Before", loop.before), ("After", loop.after)):
+        parts.append(plain(loop.title, "bold"))
+        for side, result in loop.audits:
             parts += [plain(f"  {side}, {f.check}: {f.summary}") for f in result.findings]
         parts.append(plain(f"  Fix: {loop.fix}. {loop.cost}", "bold"))
-        for check, verdicts in loop.verdicts().items():
-            table.add_row(loop.family, check, *map(verdict_text, verdicts.values()))
+        for check, verdicts in _verdicts(loop).items():
+            table.add_row(loop.title, check, *map(verdict_text, verdicts.values()))
     return Group(*parts, table, plain(f"Open {report} for the pictures."))

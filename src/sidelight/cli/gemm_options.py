@@ -16,17 +16,13 @@ Input = Annotated[
 PriorsFile = Annotated[
     Path | None, typer.Option("--priors", help="A TOML file that changes the default priors.")
 ]
-Top = Annotated[
-    int, typer.Option("--top", min=1, max=1024, help="How many candidates to list and verify.")
-]
+Top = Annotated[int, typer.Option(min=1, max=1024, help="How many candidates to list and verify.")]
 Verify = Annotated[
     bool, typer.Option("--verify", help="Run the listed candidates, and rank them by their traces.")
 ]
 Python = Annotated[
     str | None,
-    typer.Option(
-        "--python", help="The Python whose torch and BLAS to run.", show_default="this one"
-    ),
+    typer.Option(help="The Python whose torch and BLAS to run.", show_default="this one"),
 ]
 Simulate = Annotated[
     Literal["flush-reload", "prime-probe"] | None,

@@ -1,17 +1,13 @@
 import os
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
 from sidelight.engines import ENGINES
 
-
-class ProfileName(StrEnum):
-    BALANCED = "balanced"
-    STRICT = "strict"
-    OFF = "off"
+ProfileName = Literal["balanced", "strict", "off"]
 
 
 EngineName = StrEnum(  # type: ignore[misc]
@@ -30,7 +26,7 @@ def command(
     ] = "127.0.0.1:8000",
     profile: Annotated[
         ProfileName, typer.Option(help="strict has coarser buckets; off does not shape.")
-    ] = ProfileName.BALANCED,
+    ] = "balanced",
     tick_ms: Annotated[
         int | None, _in("Shaping", "Time between frames.", min=5, max=10_000)
     ] = None,
@@ -96,7 +92,7 @@ def command(
 
     settings = Settings(
         origin=Origin.parse(upstream),
-        profile=options.profile(profile.value, tick_ms, frame_bytes, start_buckets, end_buckets),
+        profile=options.profile(profile, tick_ms, frame_bytes, start_buckets, end_buckets),
         engine=engine.value,
         tenant_header=None if tenant_header is None else options.header_name(tenant_header),
         secret=options.secret(os.environ.get("SIDELIGHT_PROXY_SECRET") or os.urandom(32).hex()),

@@ -47,9 +47,7 @@ def command(
         if render := {".sarif": sarif.render, ".xml": junit.render}.get(path.suffix.lower()):
             content = render([audit[-1] for audit in audits], gate)
         else:
-            content = document.render(
-                [(one[0], one[1] if one[1:] else None) for one in audits], gate
-            )
+            content = document.render([(a[0], a[1] if a[1:] else None) for a in audits], gate)
         write_atomic(path, content + "\n")
         note(f"Wrote {path}")
     if [len(audit) for audit in audits] == [1, 1] and len({a.target.kind for (a,) in audits}) == 1:

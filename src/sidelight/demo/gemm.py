@@ -1,22 +1,22 @@
 """A language model's architecture, read from its matrix multiplies and then hidden by tiles."""
 
 from sidelight.checks.model.gemm_shape import gemm_shape
-from sidelight.demo import Loop
 from sidelight.files.models import DEFAULT_MODEL
 from sidelight.findings import Result, Target
 from sidelight.gemm.model_tracing import Setup, trace_model
 from sidelight.gemm.search.priors import Priors
+from sidelight.report.page.document import Pair
 from sidelight.stats import Plan
 
 _TOKENS = 192  # with 128, MKL on Intel CPUs packs none of this model's layers
 _PASSES = 3
 
 
-def run(plan: Plan) -> Loop:
+def run(plan: Plan) -> Pair:
     before, after = (_audit(plan, harden) for harden in (False, True))
     plain_s, hardened_s = (result.findings[0].details["pass_s"] for result in (before, after))
     cost = f"{hardened_s / plain_s:.2f}× the time of a {_TOKENS}-token pass"
-    return Loop("GEMM", "sidelight.gemm.harden(model)", before, after, cost)
+    return Pair(before, after, "GEMM", "sidelight.gemm.harden(model)", cost)
 
 
 def _audit(plan: Plan, harden: bool) -> Result:

@@ -3,12 +3,13 @@
 import numpy as np
 
 from sidelight.checks.sampler.audit import audit_sampler
-from sidelight.demo import Loop, plain_sampler
+from sidelight.demo import plain_sampler
 from sidelight.files.models import DEFAULT_MODEL
 from sidelight.nucleus.samplers.adapters import Rows, SamplerSpec
 from sidelight.nucleus.samplers.llama_cpp import find_libllama
 from sidelight.nucleus.samplers.sample_text import text_rows
 from sidelight.nucleus.samplers.timing import Bench
+from sidelight.report.page.document import Pair
 from sidelight.stats import Plan
 from sidelight.terminal import note
 
@@ -16,7 +17,7 @@ _BUDGET_S = 10.0
 _COST_ROWS = 128
 
 
-def run(plan: Plan) -> Loop:
+def run(plan: Plan) -> Pair:
     rows = text_rows(DEFAULT_MODEL)
     if find_libllama():
         leaky, owner = "llama-cpp", "llama.cpp's"
@@ -33,7 +34,7 @@ def run(plan: Plan) -> Loop:
         f"{theirs / ours:.1f}× the speed of {owner} and {transformers / ours:.0f}× that of "
         "transformers', by mean step time"
     )
-    return Loop("Nucleus", "sidelight.sampling.sample_top_p", before, after, cost)
+    return Pair(before, after, "Nucleus", "sidelight.sampling.sample_top_p", cost)
 
 
 def _mean_s(name: str, rows: Rows) -> float:

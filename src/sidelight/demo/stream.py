@@ -4,10 +4,10 @@ import secrets
 from dataclasses import replace
 
 from sidelight.checks.endpoint.audit import audit_endpoint
-from sidelight.demo import Loop
 from sidelight.findings import Result
 from sidelight.lab import LabSettings, serve
 from sidelight.proxy.launch import running
+from sidelight.report.page.document import Pair
 from sidelight.stats import Plan
 from sidelight.stream.client.endpoint import Endpoint
 from sidelight.stream.client.workload import WORKLOADS
@@ -20,7 +20,7 @@ _PROMPT = "Tell the history of the lighthouse."
 _TOKENS = 32
 
 
-def run(plan: Plan) -> Loop:
+def run(plan: Plan) -> Pair:
     keys = (secrets.token_hex(16), secrets.token_hex(16))
     settings = LabSettings(speculation="lookup", cache="shared", api_keys=keys)
     with serve(settings) as engine, running(engine.url, *_BUCKETS) as proxy:
@@ -31,7 +31,7 @@ def run(plan: Plan) -> Loop:
         f"{_bytes(shaped) / _bytes(direct):.1f}× the bytes on a {_TOKENS}-token answer, "
         f"whose first token takes {first_ms[0]} ms against {first_ms[1]} ms"
     )
-    return Loop("Stream", "sidelight proxy, with short first buckets", before, after, cost)
+    return Pair(before, after, "Stream", "sidelight proxy, with short first buckets", cost)
 
 
 def _audit(url: str, keys: tuple[str, str], plan: Plan) -> tuple[Result, Reply]:

@@ -15,7 +15,7 @@ from sidelight import __version__
 from sidelight.errors import SidelightError
 from sidelight.findings import Finding, Result
 from sidelight.report import wording
-from sidelight.report.comparison import compare_results, made_at
+from sidelight.report.comparison import Change, compare_results, made_at
 from sidelight.report.gate import Gate, rank
 from sidelight.report.page.pictures import pictures
 from sidelight.terminal import progress
@@ -37,31 +37,34 @@ class Pair(NamedTuple):
     fix: str = ""
     """What changed between the two, in a few words."""
     cost: str = ""
+    """What the fix cost or saved, as measured."""
+
+    @property
+    def audits(self) -> list[tuple[str, Result]]:
+        sides = [("Before", self.before), ("After", self.after)] if self.after else []
+        return sides or [("", self.before)]
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class _Card:
     """One check in one section."""
 
-    anchor: str
     status: str
     finding: Finding
     sides: list[tuple[str, Finding | None]]
-    note: str
+    note: str = ""
 
 
 @dataclass(frozen=True)
 class _Section:
     pair: Pair
-    title: str
-    audits: list[tuple[str, Result]]
     warnings: list[str]
     cards: list[_Card]
 
 
 def render(pairs: Iterable[Pair | tuple[Result, Result | None]], gate: Gate | None = None) -> str:
-    sections = [_section(Pair(*pair), n, gate or Gate()) for n, pair in enumerate(pairs, 1)]
-    results = [result for section in sections for _, result in section.audits]
+    sections = [_section(Pair(*pair), gate or Gate()) for pair in pairs]
+    results = [result for section in sections for _, result in section.pair.audits]
     findings = [finding for result in results for finding in result.findings]
     if len(findings) > MOST_FINDINGS:
         raise SidelightError(f"{len(findings):,} findings: the limit is {MOST_FINDINGS} a report")
@@ -76,6 +79,7 @@ def render(pairs: Iterable[Pair | tuple[Result, Result | None]], gate: Gate | No
         headline=_headline(counts),
         tally=[(status, counts[status]) for status in _ORDER if counts[status]],
         rows=rows,
+        anchors={card: f"finding-{number}" for number, (_, card) in enumerate(rows, 1)},
         sections=sections,
         pictures_of=lambda finding: drawn[id(finding)],
         dates=sorted({time.date().isoformat() for r in results if (time := made_at(r))}),
@@ -83,37 +87,26 @@ def render(pairs: Iterable[Pair | tuple[Result, Result | None]], gate: Gate | No
     )
 
 
-def _section(pair: Pair, number: int, gate: Gate) -> _Section:
-    before, after = pair.before, pair.after
-    entries: list[tuple[str, Finding, list[tuple[str, Finding | None]], str]]
-    if after is None:
-        audits, warnings = [("", before)], before.warnings
-        entries = [(f.verdict, f, [("", f)], "") for f in before.findings]
+def _section(pair: Pair, gate: Gate) -> _Section:
+    if pair.after is None:
+        warnings = pair.before.warnings
+        cards = [_Card(f.verdict, f, [("", f)]) for f in pair.before.findings]
     else:
-        difference = compare_results(before, after)
-        audits = [("Before", before), ("After", after)]
-        warnings = [f"{side}: {text}" for side, result in audits for text in result.warnings]
+        difference = compare_results(pair.before, pair.after)
+        warnings = [f"{side}: {text}" for side, result in pair.audits for text in result.warnings]
         warnings += difference.warnings
-        entries = [
-            (
-                _unanswered(change.after) if change.status == "unanswered" else change.status,
-                change.finding,
-                [("Before", change.before), ("After", change.after)],
-                change.note,
-            )
-            for change in difference.changes
-        ]
-    cards = []
-    for index, (status, finding, sides, note) in enumerate(entries, 1):
-        if status in _OPEN and (excuse := gate.excuse(finding)):
-            note = f"{note} It does not fail the build, being {excuse}.".strip()
-        cards.append(_Card(f"finding-{number}-{index}", status, finding, sides, note))
-    title = pair.title or f"{before.target.kind.capitalize()} audit"
-    return _Section(pair, title, audits, warnings, sorted(cards, key=_urgency))
+        cards = list(map(_card_of, difference.changes))
+    for card in cards:
+        if card.status in _OPEN and (excuse := gate.excuse(card.finding)):
+            card.note = f"{card.note} It does not fail the build, being {excuse}.".strip()
+    return _Section(pair, warnings, sorted(cards, key=_urgency))
 
 
-def _unanswered(after: Finding | None) -> str:
-    return after.verdict if after else "skipped"
+def _card_of(change: Change) -> _Card:
+    latest = change.after.verdict if change.after else "skipped"
+    status = latest if change.status == "unanswered" else change.status
+    sides = [("Before", change.before), ("After", change.after)]
+    return _Card(status, change.finding, sides, change.note)
 
 
 def _urgency(card: _Card) -> tuple[int, int]:
@@ -122,24 +115,15 @@ def _urgency(card: _Card) -> tuple[int, int]:
 
 
 def _headline(counts: Counter[str]) -> str:
-    leaks, fixed = sum(counts[status] for status in _OPEN), counts["fixed"]
-    clauses = [
-        f"{counted(leaks, 'leak')} to fix" if leaks else "",
-        f"{counted(fixed, 'leak')} fixed" if fixed else "",
-        f"{counted(counts['unconfirmed'], 'leak')} not shown to be fixed"
-        if counts["unconfirmed"]
-        else "",
-        f"{counted(counts['inconclusive'], 'check')} inconclusive"
-        if counts["inconclusive"]
-        else "",
-    ]
-    if any(clauses):
-        return ", ".join(filter(None, clauses))
-    return (
-        f"No leak seen in {counted(counts['clear'], 'check')}"
-        if counts["clear"]
-        else "No check ran"
+    clauses = (
+        (sum(counts[status] for status in _OPEN), "leak", "to fix"),
+        (counts["fixed"], "leak", "fixed"),
+        (counts["unconfirmed"], "leak", "not shown to be fixed"),
+        (counts["inconclusive"], "check", "inconclusive"),
     )
+    said = ", ".join(f"{counted(count, noun)} {state}" for count, noun, state in clauses if count)
+    clear = counts["clear"]
+    return said or (f"No leak seen in {counted(clear, 'check')}" if clear else "No check ran")
 
 
 def _template() -> Template:

@@ -5,31 +5,24 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from sidelight.findings import Finding, Quantity
-from sidelight.report.page.pictures.canvas import (
-    ACCENT,
-    DARK,
-    LIGHT,
-    Numbers,
-    Plot,
-    beyond,
-    bulk,
-    label,
-    paired,
-    panels,
-    plot,
-    time_unit,
-)
+from sidelight.report.page.pictures import canvas
+from sidelight.report.page.pictures.canvas import ACCENT, DARK, LIGHT, Numbers, Plot
 
 
 def two_classes(finding: Finding) -> Plot:
-    values, labels = paired(finding.raw["values"], finding.raw["labels"])
+    values, labels = canvas.paired(finding.raw["values"], finding.raw["labels"])
     first, second = finding.raw["classes"]
     quantity = finding.effect or finding.detectable
     timed = quantity is None or quantity.unit == "s"
-    scale, unit = (1.0, label(quantity.unit)) if quantity and not timed else time_unit(values)
+    scale, unit = (
+        (1.0, canvas.label(quantity.unit)) if quantity and not timed else canvas.time_unit(values)
+    )
     values = values * scale
-    classes = [(label(first), values[labels == 0]), (label(second), values[labels == 1])]
-    figure, (axes,) = panels()
+    classes = [
+        (canvas.label(first), values[labels == 0]),
+        (canvas.label(second), values[labels == 1]),
+    ]
+    figure, (axes,) = canvas.panels()
     # Zoomed in on noise, two equal classes look different: keep the run's resolution in view.
     reach = finding.detectable.value * scale if finding.detectable else 0
     limits = histograms(
@@ -38,10 +31,10 @@ def two_classes(finding: Finding) -> Plot:
         least_width=4 * reach,
     )
     axes.set(xlabel=f"Time ({unit})" if timed else unit, ylabel="Samples")
-    return plot(
+    return canvas.plot(
         figure,
         "The further apart the two shapes lie, the more one sample gives away."
-        + beyond(values, limits),
+        + canvas.beyond(values, limits),
     )
 
 
@@ -50,7 +43,7 @@ def histograms(
 ) -> tuple[float, float]:
     """Lay a hatched histogram over a solid one, and return the range that they cover."""
     (first_name, first), (second_name, second) = classes
-    low, high = bulk(first, second)
+    low, high = canvas.bulk(first, second)
     lacking = max(0, least_width - (high - low))
     below = min(lacking / 2, max(low, 0))
     limits = low - below, high + lacking - below

@@ -7,18 +7,8 @@ import numpy as np
 from matplotlib.ticker import LogLocator
 
 from sidelight.findings import Finding
-from sidelight.report.page.pictures.canvas import (
-    ACCENT,
-    DARK,
-    LIGHT,
-    Listing,
-    NothingToDrawError,
-    Plot,
-    numbers,
-    panels,
-    plain_ticks,
-    plot,
-)
+from sidelight.report.page.pictures import canvas
+from sidelight.report.page.pictures.canvas import ACCENT, DARK, LIGHT, Listing, Plot
 
 _PRODUCTS_SHOWN = 32
 _REPEATS_WITHIN = 4
@@ -34,10 +24,12 @@ def ranges(finding: Finding) -> Plot:
         key: finding.raw[key] for key in _MARKS if len(finding.raw.get(key, ())) == len(products)
     }
     shown = _without_repeats(shapes.get("truth", products))
-    figure, rows = panels(3, 3.3, sharex=True)
+    figure, rows = canvas.panels(3, 3.3, sharex=True)
     for index, (axes, name) in enumerate(zip(rows, "mnk", strict=True)):
-        low, high = (numbers([products[i][name][end] for i in shown]).clip(1) for end in (0, 1))
-        sizes = {key: numbers([shapes[key][i][index] for i in shown]) for key in shapes}
+        low, high = (
+            canvas.numbers([products[i][name][end] for i in shown]).clip(1) for end in (0, 1)
+        )
+        sizes = {key: canvas.numbers([shapes[key][i][index] for i in shown]) for key in shapes}
         # A range may be open at either end, so the sizes decide what is in view.
         seen = np.concatenate([*sizes.values()] or [low, high.clip(max=1e5)]).clip(1)
         axes.bar(range(len(shown)), high - low, 0.8, low, fc=LIGHT, alpha=0.6, label="Loop bounds")
@@ -46,10 +38,10 @@ def ranges(finding: Finding) -> Plot:
         axes.set(yscale="log", ylabel=name, ylim=(seen.min() / 3, seen.max() * 3), xticks=[])
         axes.yaxis.set_major_locator(LogLocator(2, numticks=4))
         axes.minorticks_off()
-        plain_ticks(axes.yaxis)
+        canvas.plain_ticks(axes.yaxis)
     figure.align_ylabels()
     rows[-1].set_xlabel("Matrix products, in the order run")
-    return plot(
+    return canvas.plot(
         figure,
         "The dimensions of the first products, without close repeats. A pattern that the observer "
         "recovers gives the layers away; identical products do not.",
@@ -69,7 +61,7 @@ def _without_repeats(products: Sequence[Any]) -> list[int]:
 def layers(finding: Finding) -> Listing:
     lines = finding.details["layers"]
     if not lines:
-        raise NothingToDrawError
+        raise canvas.NothingToDrawError
     return Listing(
         "The layers of the best candidate.",
         [(str(number), str(line)) for number, line in enumerate(lines, 1)],

@@ -7,25 +7,8 @@ import numpy as np
 from matplotlib.ticker import MaxNLocator
 
 from sidelight.findings import Finding
-from sidelight.report.page.pictures.canvas import (
-    ACCENT,
-    DARK,
-    GREY,
-    LIGHT,
-    Listing,
-    NothingToDrawError,
-    Numbers,
-    Plot,
-    beyond,
-    bulk,
-    label,
-    numbers,
-    paired,
-    panels,
-    plain_ticks,
-    plot,
-    time_unit,
-)
+from sidelight.report.page.pictures import canvas
+from sidelight.report.page.pictures.canvas import ACCENT, DARK, GREY, LIGHT, Listing, Numbers, Plot
 from sidelight.report.page.pictures.classes import histograms
 
 _WRITES_SHOWN, _TIMELINE_WRITES = 48, 400
@@ -37,23 +20,25 @@ def sizes_and_lengths(finding: Finding) -> Plot:
     sizes = _joined(finding.raw["sizes"])
     # A capture holds no text, and the lengths that it infers are the sizes over again.
     known = not finding.details.get("inferred") and finding.raw.get("lengths")
-    figure, (*above, wire) = panels(2 if known else 1, 2.9 if known else 2.2, sharex=True)
+    figure, (*above, wire) = canvas.panels(2 if known else 1, 2.9 if known else 2.2, sharex=True)
     wire.plot(sizes, "o-", ms=3, lw=1, color=ACCENT)
-    low, high = bulk(sizes)
+    low, high = canvas.bulk(sizes)
     wire.set(title="Size on the wire", xlabel="Write", ylabel="Bytes", ylim=(low - 1, high + 1))
     caption = "Small steps above a constant size would be token lengths."
     for text in above:
-        text.plot(paired(sizes, _joined(finding.raw["lengths"]))[1], "s-", ms=3, lw=1, color=DARK)
+        text.plot(
+            canvas.paired(sizes, _joined(finding.raw["lengths"]))[1], "s-", ms=3, lw=1, color=DARK
+        )
         text.set(title="Length of the text in each write", ylabel="Bytes")
         caption = "If the lower line follows the upper, token lengths show through encryption."
     for axes in figure.axes:
         axes.yaxis.set_major_locator(MaxNLocator(3, integer=True))
-    return plot(figure, caption + beyond(sizes, (low - 1, high + 1)))
+    return canvas.plot(figure, caption + canvas.beyond(sizes, (low - 1, high + 1)))
 
 
 def _joined(answers: Sequence[Any]) -> Numbers:
     first = [value for answer in answers[:_WRITES_SHOWN] for value in answer[:_WRITES_SHOWN]]
-    return numbers(first[:_WRITES_SHOWN])
+    return canvas.numbers(first[:_WRITES_SHOWN])
 
 
 def bursts(finding: Finding) -> Plot:
@@ -75,17 +60,19 @@ def _timelines(finding: Finding, classes: Sequence[Any], reading: str) -> Plot:
             answers[name].append(_arrivals(sizes, gaps))
     rows = [(name, answer) for name in sorted(answers)[:2] for answer in answers[name]]
     tallest = max(sizes.max() for _, (_, sizes) in rows)
-    figure, (axes,) = panels(1, 0.8 + 0.45 * len(rows))
+    figure, (axes,) = canvas.panels(1, 0.8 + 0.45 * len(rows))
     for row, (name, (times, sizes)) in enumerate(rows):
         colour = DARK if name == rows[0][0] else ACCENT
         axes.vlines(times, -row, -row + 0.85 * sizes / tallest, color=colour, lw=1.6)
         axes.axhline(-row, color=GREY, lw=0.5)
-    axes.set_yticks([0.3 - row for row in range(len(rows))], [label(name) for name, _ in rows])
+    axes.set_yticks(
+        [0.3 - row for row in range(len(rows))], [canvas.label(name) for name, _ in rows]
+    )
     axes.tick_params(axis="y", length=0)
     axes.spines[["left", "bottom"]].set_visible(False)
     axes.set(xlabel="Seconds since the request", ylim=(0.98 - len(rows), 1))
     axes.set_xlim(left=0)
-    return plot(
+    return canvas.plot(
         figure,
         f"A row is one answer, and a bar the bytes that arrive together (at most {tallest:,.0f}). "
         + reading,
@@ -93,31 +80,38 @@ def _timelines(finding: Finding, classes: Sequence[Any], reading: str) -> Plot:
 
 
 def _arrivals(stored_sizes: Any, stored_gaps: Any) -> tuple[Numbers, Numbers]:
-    sizes, gaps = paired(stored_sizes[:_TIMELINE_WRITES], stored_gaps[:_TIMELINE_WRITES])
+    sizes, gaps = canvas.paired(stored_sizes[:_TIMELINE_WRITES], stored_gaps[:_TIMELINE_WRITES])
     starts = np.union1d([0], np.flatnonzero(gaps >= _TOGETHER_S))
     return np.cumsum(gaps)[starts], np.add.reduceat(sizes, starts)
 
 
 def run_lengths(finding: Finding) -> Plot:
     if "labels" in finding.raw:
-        raise NothingToDrawError  # a live audit's timelines say more
-    runs = numbers([run for answer in finding.raw["runs"] for run in answer])
+        raise canvas.NothingToDrawError  # a live audit's timelines say more
+    runs = canvas.numbers([run for answer in finding.raw["runs"] for run in answer])
     lengths, counts = np.unique(np.clip(runs.round(), 0, 16), return_counts=True)
-    figure, (axes,) = panels(1, 2.2)
+    figure, (axes,) = canvas.panels(1, 2.2)
     axes.bar(lengths, counts, 0.7, color=LIGHT, ec=DARK)
     axes.set(xlabel="Records that arrive together", ylabel="Bursts", xticks=lengths)
     axes.set_xlim(0.4, max(lengths.max(), 4) + 0.6)
-    plain_ticks(axes.yaxis)
-    return plot(figure, "Records arrive singly, unless drafts are accepted or a buffer holds them.")
+    canvas.plain_ticks(axes.yaxis)
+    return canvas.plot(
+        figure, "Records arrive singly, unless drafts are accepted or a buffer holds them."
+    )
 
 
 def topic_scores(finding: Finding) -> Plot:
-    scores, classes = numbers(finding.raw["scores"]), np.array(finding.raw["classes"], dtype=object)
+    scores, classes = (
+        canvas.numbers(finding.raw["scores"]),
+        np.array(finding.raw["classes"], dtype=object),
+    )
     positive = finding.details["positive_class"]
-    figure, (axes,) = panels(1, 2.3)
-    histograms(axes, [(label(name), scores[classes == name]) for name in sorted(set(classes))])
-    axes.set(xlabel=f'Score for "{label(positive)}"', ylabel="Answers")
-    return plot(
+    figure, (axes,) = canvas.panels(1, 2.3)
+    histograms(
+        axes, [(canvas.label(name), scores[classes == name]) for name in sorted(set(classes))]
+    )
+    axes.set(xlabel=f'Score for "{canvas.label(positive)}"', ylabel="Answers")
+    return canvas.plot(
         figure,
         "A classifier's scores on answers that it was not trained on. Where the two shapes part, "
         "the topic shows.",
@@ -126,33 +120,31 @@ def topic_scores(finding: Finding) -> Plot:
 
 def guesses(finding: Finding) -> Plot:
     if not finding.details["recoveries"]:
-        raise NothingToDrawError
+        raise canvas.NothingToDrawError
     recovery = finding.details["recoveries"][0]
     probes, canary = finding.raw["probes"][recovery["route"]][:2000], recovery["canary"][:8]
-    places, seconds = paired([probe[0] for probe in probes], [probe[2] for probe in probes])
+    places, seconds = canvas.paired([probe[0] for probe in probes], [probe[2] for probe in probes])
     right = np.array([guess == canary[place] for place, guess, _ in probes])
-    scale, unit = time_unit(seconds)
+    scale, unit = canvas.time_unit(seconds)
     # Spread each position's probes over its column, in the order sent.
     across = places.copy()
     for place in np.unique(places):
         across[places == place] += np.linspace(-0.35, 0.35, np.sum(places == place) + 2)[1:-1]
-    figure, (axes,) = panels()
-    axes.plot(
-        across[~right],
-        seconds[~right] * scale,
-        "o",
-        ms=4,
-        mfc="none",
-        color=ACCENT,
-        label="Wrong guess",
-    )
-    axes.plot(across[right], seconds[right] * scale, "D", ms=5.5, color=DARK, label="Right guess")
+    figure, (axes,) = canvas.panels()
+    times, wrong = seconds * scale, ~right
+    axes.plot(across[wrong], times[wrong], "o", ms=4, mfc="none", color=ACCENT, label="Wrong guess")
+    axes.plot(across[right], times[right], "D", ms=5.5, color=DARK, label="Right guess")
     read = [*recovery["recovered"][:8], *"????????"]
-    ticks = [f"{label(true)}, read as {label(r)}" for true, r in zip(canary, read, strict=False)]
+    ticks = [
+        f"{canvas.label(true)}, read as {canvas.label(r)}"
+        for true, r in zip(canary, read, strict=False)
+    ]
     axes.set_xticks(range(len(canary)), ticks)
-    shown = [seconds[chosen] * scale for chosen in (right, ~right) if chosen.any()]
-    axes.set(xlabel="Token of the planted canary", ylabel=f"Latency ({unit})", ylim=bulk(*shown))
-    return plot(
+    shown = [times[chosen] for chosen in (right, wrong) if chosen.any()]
+    axes.set(
+        xlabel="Token of the planted canary", ylabel=f"Latency ({unit})", ylim=canvas.bulk(*shown)
+    )
+    return canvas.plot(
         figure, "Guesses at each token in turn. A right guess that is faster gives it away."
     )
 
