@@ -108,7 +108,7 @@ def paired(first: Any, second: Any) -> tuple[Numbers, Numbers]:
     return numbers(first), numbers(second)
 
 
-def thinned(values: Numbers) -> Numbers:
+def thinned(values: NDArray[Any]) -> NDArray[Any]:
     """Few enough points that the page stays small, evenly from the whole run."""
     return values[:: -(-len(values) // _MOST_POINTS)]
 
@@ -137,7 +137,8 @@ def time_unit(seconds: Numbers) -> tuple[float, str]:
     return next(((scale, unit) for scale, unit in units if typical * scale >= 1), (1e9, "ns"))
 
 
-def plain_ticks(axis: Axis) -> None:
-    """Label an axis with ordinary numbers, as matplotlib's own log labels are mathtext."""
-    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.10g}"))
-    axis.set_minor_formatter(NullFormatter())
+def plain_ticks(*axes: Axis) -> None:
+    """Label axes with ordinary numbers, as matplotlib's own log labels are mathtext."""
+    for axis in axes:
+        axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.10g}"))
+        axis.set_minor_formatter(NullFormatter())

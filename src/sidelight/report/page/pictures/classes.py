@@ -6,7 +6,7 @@ from matplotlib.ticker import MaxNLocator
 
 from sidelight.findings import Finding, Quantity
 from sidelight.report.page.pictures import canvas
-from sidelight.report.page.pictures.canvas import ACCENT, DARK, LIGHT, Numbers, Plot
+from sidelight.report.page.pictures.canvas import ACCENT, DARK, LIGHT, Numbers, Plot, label
 
 
 def two_classes(finding: Finding) -> Plot:
@@ -15,13 +15,10 @@ def two_classes(finding: Finding) -> Plot:
     quantity = finding.effect or finding.detectable
     timed = quantity is None or quantity.unit == "s"
     scale, unit = (
-        (1.0, canvas.label(quantity.unit)) if quantity and not timed else canvas.time_unit(values)
+        (1.0, label(quantity.unit)) if quantity and not timed else canvas.time_unit(values)
     )
     values = values * scale
-    classes = [
-        (canvas.label(first), values[labels == 0]),
-        (canvas.label(second), values[labels == 1]),
-    ]
+    classes = [(label(first), values[labels == 0]), (label(second), values[labels == 1])]
     figure, (axes,) = canvas.panels()
     # Zoomed in on noise, two equal classes look different: keep the run's resolution in view.
     reach = finding.detectable.value * scale if finding.detectable else 0

@@ -8,7 +8,7 @@ from matplotlib.ticker import LogLocator
 
 from sidelight.findings import Finding
 from sidelight.report.page.pictures import canvas
-from sidelight.report.page.pictures.canvas import ACCENT, DARK, LIGHT, Listing, Plot
+from sidelight.report.page.pictures.canvas import ACCENT, DARK, LIGHT, Listing, Plot, numbers
 
 _PRODUCTS_SHOWN = 32
 _REPEATS_WITHIN = 4
@@ -26,10 +26,8 @@ def ranges(finding: Finding) -> Plot:
     shown = _without_repeats(shapes.get("truth", products))
     figure, rows = canvas.panels(3, 3.3, sharex=True)
     for index, (axes, name) in enumerate(zip(rows, "mnk", strict=True)):
-        low, high = (
-            canvas.numbers([products[i][name][end] for i in shown]).clip(1) for end in (0, 1)
-        )
-        sizes = {key: canvas.numbers([shapes[key][i][index] for i in shown]) for key in shapes}
+        low, high = (numbers([products[i][name][end] for i in shown]).clip(1) for end in (0, 1))
+        sizes = {key: numbers([shapes[key][i][index] for i in shown]) for key in shapes}
         # A range may be open at either end, so the sizes decide what is in view.
         seen = np.concatenate([*sizes.values()] or [low, high.clip(max=1e5)]).clip(1)
         axes.bar(range(len(shown)), high - low, 0.8, low, fc=LIGHT, alpha=0.6, label="Loop bounds")

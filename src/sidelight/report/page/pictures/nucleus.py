@@ -5,7 +5,7 @@ from matplotlib.ticker import PercentFormatter
 
 from sidelight.findings import Finding
 from sidelight.report.page.pictures import canvas
-from sidelight.report.page.pictures.canvas import ACCENT, DARK, LIGHT, Numbers, Plot
+from sidelight.report.page.pictures.canvas import ACCENT, DARK, LIGHT, Numbers, Plot, paired, plot
 
 _BANDS = 12
 _STEPS_SHOWN = 80
@@ -13,33 +13,30 @@ _READING = "A line that is not level gives the nucleus size away."
 
 
 def time_against_size(finding: Finding) -> Plot:
-    sizes, seconds = canvas.paired(finding.raw["sizes"], finding.raw["values"])
+    sizes, seconds = paired(finding.raw["sizes"], finding.raw["values"])
     scale, unit = canvas.time_unit(seconds)
     return _against_size(sizes, seconds * scale, f"Time of a step ({unit})")
 
 
 def hits_against_size(finding: Finding) -> Plot:
-    return _against_size(*canvas.paired(finding.raw["sizes"], finding.raw["values"]), "Cache hits")
+    return _against_size(*paired(finding.raw["sizes"], finding.raw["values"]), "Cache hits")
 
 
 def instructions_against_size(finding: Finding) -> Plot:
     """The loop that follows the size most closely, or else the whole step."""
     looped = "counts" in finding.raw
-    sizes, counts = canvas.paired(
+    sizes, counts = paired(
         finding.raw["sizes"], finding.raw["counts" if looped else "instructions"]
     )
-    order = np.argsort(sizes)
+    order = canvas.thinned(np.argsort(sizes))
     figure, (axes,) = canvas.panels(1, 2.3)
-    axes.plot(
-        canvas.thinned(sizes[order]), canvas.thinned(counts[order]), "o-", ms=4, lw=2, color=ACCENT
-    )
+    axes.plot(sizes[order], counts[order], "o-", ms=4, lw=2, color=ACCENT)
     axes.set(
         xlabel="Tokens in the nucleus", ylabel="Runs of the loop" if looped else "Instructions"
     )
     axes.locator_params(nbins=5)
-    canvas.plain_ticks(axes.xaxis)
-    canvas.plain_ticks(axes.yaxis)
-    return canvas.plot(figure, f"Exact counts, from a trace of each step. {_READING}")
+    canvas.plain_ticks(axes.xaxis, axes.yaxis)
+    return plot(figure, f"Exact counts, from a trace of each step. {_READING}")
 
 
 def _against_size(sizes: Numbers, observed: Numbers, name: str) -> Plot:
@@ -54,15 +51,14 @@ def _against_size(sizes: Numbers, observed: Numbers, name: str) -> Plot:
     axes.set(xlabel="Tokens in the nucleus", ylabel=name, ylim=limits)
     if sizes.max() >= 100 * sizes.min():
         axes.set_xscale("log")
-    canvas.plain_ticks(axes.xaxis)
-    canvas.plain_ticks(axes.yaxis)
-    return canvas.plot(figure, _READING + canvas.beyond(observed, limits))
+    canvas.plain_ticks(axes.xaxis, axes.yaxis)
+    return plot(figure, _READING + canvas.beyond(observed, limits))
 
 
 def planted_passage(finding: Finding) -> Plot:
     passage = finding.raw["planted"][0]
     observed = canvas.numbers(passage["observations"])[:_STEPS_SHOWN]
-    sizes, observed = canvas.paired(
+    sizes, observed = paired(
         finding.raw["text_sizes"][passage["offset"] :][: len(observed)], observed
     )
     figure, (secret, seen) = canvas.panels(2, 2.9, sharex=True)
@@ -72,7 +68,7 @@ def planted_passage(finding: Finding) -> Plot:
     name = canvas.label(finding.details.get("observed", "Observations"))
     seen.set(title=f"{name}, as observed", xlabel="Token", ylim=canvas.bulk(observed), yticks=[])
     canvas.plain_ticks(secret.yaxis)
-    return canvas.plot(
+    return plot(
         figure,
         "The start of a planted passage. If the lower line follows the upper, it identifies the "
         "text.",
@@ -83,13 +79,11 @@ def share_identified(finding: Finding) -> Plot:
     shares = finding.details["shares"][:12]
     if not shares:
         raise canvas.NothingToDrawError
-    lengths, found = canvas.paired([s["length"] for s in shares], [s["by_shape"] for s in shares])
+    lengths, found = paired([s["length"] for s in shares], [s["by_shape"] for s in shares])
     figure, (axes,) = canvas.panels(1, 1.9)
     bars = axes.bar(range(len(found)), found, 0.6, color=LIGHT, ec=DARK)
     axes.bar_label(bars, [f"{share:.0%}" for share in found], padding=2)
     axes.set_xticks(range(len(found)), [f"{length:,.0f}" for length in lengths])
     axes.set(xlabel="Tokens observed", ylabel="Identified", ylim=(0, 1.18), yticks=[0, 0.5, 1])
     axes.yaxis.set_major_formatter(PercentFormatter(1))
-    return canvas.plot(
-        figure, "The share of passages identified, simulated with the observed noise."
-    )
+    return plot(figure, "The share of passages identified, simulated with the observed noise.")

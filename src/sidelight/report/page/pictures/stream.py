@@ -26,9 +26,8 @@ def sizes_and_lengths(finding: Finding) -> Plot:
     wire.set(title="Size on the wire", xlabel="Write", ylabel="Bytes", ylim=(low - 1, high + 1))
     caption = "Small steps above a constant size would be token lengths."
     for text in above:
-        text.plot(
-            canvas.paired(sizes, _joined(finding.raw["lengths"]))[1], "s-", ms=3, lw=1, color=DARK
-        )
+        _, lengths = canvas.paired(sizes, _joined(finding.raw["lengths"]))
+        text.plot(lengths, "s-", ms=3, lw=1, color=DARK)
         text.set(title="Length of the text in each write", ylabel="Bytes")
         caption = "If the lower line follows the upper, token lengths show through encryption."
     for axes in figure.axes:
@@ -101,10 +100,8 @@ def run_lengths(finding: Finding) -> Plot:
 
 
 def topic_scores(finding: Finding) -> Plot:
-    scores, classes = (
-        canvas.numbers(finding.raw["scores"]),
-        np.array(finding.raw["classes"], dtype=object),
-    )
+    scores = canvas.numbers(finding.raw["scores"])
+    classes = np.array(finding.raw["classes"], dtype=object)
     positive = finding.details["positive_class"]
     figure, (axes,) = canvas.panels(1, 2.3)
     histograms(
@@ -135,10 +132,7 @@ def guesses(finding: Finding) -> Plot:
     axes.plot(across[wrong], times[wrong], "o", ms=4, mfc="none", color=ACCENT, label="Wrong guess")
     axes.plot(across[right], times[right], "D", ms=5.5, color=DARK, label="Right guess")
     read = [*recovery["recovered"][:8], *"????????"]
-    ticks = [
-        f"{canvas.label(true)}, read as {canvas.label(r)}"
-        for true, r in zip(canary, read, strict=False)
-    ]
+    ticks = [canvas.label(f"{true}, read as {r}") for true, r in zip(canary, read, strict=False)]
     axes.set_xticks(range(len(canary)), ticks)
     shown = [times[chosen] for chosen in (right, wrong) if chosen.any()]
     axes.set(
