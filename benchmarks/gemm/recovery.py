@@ -59,7 +59,7 @@ def rows_of(names, python, top):
                 "skipped_loops": sum(bound.product.path != "blocked" for bound in found.bounds),
             }
         )
-        row, ranking = rows[-1], verify(found, "torch", python) if found.best else []
+        row, ranking = rows[-1], verify(found, python, in_torch=True) if found.best else []
         true = next((v for v in ranking if subject.truth.matches(v.architecture)), None)
         leaders = [v.architecture for v in ranking if v.rank == 1]
         row["unverified_first"] = any(subject.truth.matches(c.architecture) for c in found.best[:1])

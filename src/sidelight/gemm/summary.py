@@ -21,10 +21,8 @@ def product_rows(products: Sequence[Product]) -> list[dict[str, Any]]:
     ]
 
 
-def count_field(count: int | None) -> float | None:
-    if count is None or count <= _EXACT:
-        return count
-    return float(min(count, 10**308))
+def _count_field(count: int | None) -> float | None:
+    return count if count is None or count <= _EXACT else float(min(count, 10**308))
 
 
 def count_text(count: float) -> str:
@@ -32,18 +30,13 @@ def count_text(count: float) -> str:
 
 
 def summarise(inference: Inference, priors: Priors) -> dict[str, Any]:
-    counts = {
-        "before": inference.before,
-        "by_loop_counts": inference.by_loop_counts,
-        "after": inference.after,
-    }
+    names = ("before", "by_loop_counts", "after")
+    counts = {name: _count_field(getattr(inference, name)) for name in names}
     return {
         "libraries": sorted({str(product.library) for product in inference.reading.products}),
         "passes": inference.passes,
         "products_per_pass": len(inference.bounds),
-        "candidates": {name: count_field(count) for name, count in counts.items()}
-        if inference.after
-        else None,
+        "candidates": counts if inference.after else None,
         "bits_before": round(log2(inference.before), 1) if inference.before else None,
         "bits_revealed": round(inference.bits, 1),
         "bits_by_layer": layer_bits(inference, priors),

@@ -19,6 +19,7 @@ EVENT_LIMIT = 8_000_000
 MEASURED = "measured flush-reload"
 """The observer of a trace whose events are cache hits, and not calls."""
 _FORMAT = "sidelight-trace"
+_HEADER = ("libraries", "not_covered", "passes", "observer", "resolution_ns")
 
 
 class Routine(IntEnum):
@@ -91,11 +92,7 @@ class Trace:
     def save(self, path: Path) -> None:
         events = self.events
         stored = _Stored(
-            libraries=self.libraries,
-            not_covered=self.not_covered,
-            passes=self.passes,
-            observer=self.observer,
-            resolution_ns=self.resolution_ns,
+            **{name: getattr(self, name) for name in _HEADER},
             routine=events["routine"].tolist(),
             library=events["library"].tolist(),
             thread=events["thread"].tolist(),
@@ -121,14 +118,8 @@ class Trace:
         events["routine"], events["library"] = stored.routine, stored.library
         events["thread"], events["start"] = stored.thread, stored.start_ns
         events["end"] = events["start"] + np.array(stored.duration_ns, np.int64)
-        return Trace(
-            events[np.argsort(events["start"], kind="stable")],
-            stored.libraries,
-            stored.not_covered,
-            stored.passes,
-            stored.observer,
-            stored.resolution_ns,
-        )
+        header = {name: getattr(stored, name) for name in _HEADER}
+        return Trace(events[np.argsort(events["start"], kind="stable")], **header)
 
 
 _Time = Annotated[int, Field(ge=0, lt=2**61)]

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass
 from itertools import islice
-from typing import Literal
 
 import numpy as np
 from scipy.optimize import least_squares
@@ -19,8 +18,6 @@ from sidelight.gemm.trace import Library
 from sidelight.gemm.tracing.child import run_child
 from sidelight.gemm.tracing.tracer import trace_of
 from sidelight.probes.process import thread_settings
-
-Engine = Literal["torch", "numpy"]
 
 # What two runs of one network differ by. Beyond it, each difference counts for less and less.
 _KERNEL_NOISE, _UNPACKED_NOISE, _TAIL_NOISE, _GAP_NOISE = 0.02, 0.1, 0.02, 0.15
@@ -40,18 +37,13 @@ class Verified:
     """Places in the ranking of candidates that run the same products with the same work between."""
 
 
-def engine_for(observed: list[ProductBounds], python: str | None) -> Engine:
-    """PyPI's torch runs MKL, so OpenBLAS is replayed with NumPy unless a Python is named."""
-    return "torch" if python or observed[0].product.library.name == "MKL" else "numpy"
-
-
-def verify(inference: Inference, engine: Engine, python: str | None) -> list[Verified]:
-    """The listed candidates, best first. `numpy` replays only products, and compares no gaps."""
+def verify(inference: Inference, python: str | None, *, in_torch: bool) -> list[Verified]:
+    """The listed candidates, best first. Outside torch, NumPy replays products without gaps."""
     inseparable: dict[Hashable, list[Architecture]] = defaultdict(list)
     for candidate in (found.architecture for found in inference.best):
         inseparable[tuple(candidate.products()), tuple(_contexts(candidate))].append(candidate)
     classes, observed = list(inseparable.values()), inference.bounds
-    runs = _run([twins[0] for twins in classes], observed, engine, python)
+    runs = _run([twins[0] for twins in classes], observed, in_torch, python)
 
     # Candidates mostly agree. Pooling what they share leaves only their differences to decide.
     pooled: dict[Hashable, list[ProductBounds]] = defaultdict(list)
@@ -69,7 +61,7 @@ def verify(inference: Inference, engine: Engine, python: str | None) -> list[Ver
         distance = _MISMATCH * mismatches
         if len(bounds) == len(observed):
             distance += _kernel_distance(twins[0], observed, measured)
-            if engine == "torch" and isinstance(twins[0], Network):
+            if in_torch and isinstance(twins[0], Network):
                 distance += _gap_distance(twins[0], observed, measured)
         scored.append((round(distance, 6), mismatches, twins))
     scored.sort(key=lambda entry: entry[0])
@@ -86,7 +78,7 @@ def verify(inference: Inference, engine: Engine, python: str | None) -> list[Ver
 
 
 def _run(
-    runners: list[Architecture], observed: list[ProductBounds], engine: Engine, python: str | None
+    runners: list[Architecture], observed: list[ProductBounds], in_torch: bool, python: str | None
 ) -> list[list[ProductBounds]]:
     library = observed[0].product.library
     if any(too_large(runner.products()) for runner in runners):
@@ -101,7 +93,7 @@ def _run(
     environment = thread_settings(max(bound.product.threads for bound in observed))
     if library.core:
         environment["OPENBLAS_CORETYPE"] = library.core
-    module = "candidate_runs" if engine == "torch" else "product_replay"
+    module = "candidate_runs" if in_torch else "product_replay"
     answer, log = run_child(module, job, python=python, environment=environment)
     windows = [window for run in answer["passes"] for window in run]
     trace = trace_of(log, "the verification", windows)

@@ -1,6 +1,5 @@
 """gemm-shape: how far do the loop counts of a model's matrix multiplies narrow its architecture?"""
 
-from collections.abc import Sequence
 from statistics import median
 from typing import Any
 
@@ -33,7 +32,7 @@ def gemm_shape(
     ranked = [candidate.architecture for candidate in inference.best]
     details = summarise(inference, priors)
     if verified and ranked:
-        ranking = verify(inference, "numpy" if traced.replayed else "torch", traced.python)
+        ranking = verify(inference, traced.python, in_torch=not traced.replayed)
         ranked = [entry.architecture for entry in ranking]
         details["verification"] = ranking_rows(ranking, inference)
     details |= {
@@ -80,7 +79,12 @@ def _conclusion(
             )
         if traced.trace.not_covered or inference.reading.bypassed:
             return "inconclusive", _uncovered("Every traced product is the same tile", inference)
-        return "clear", _tiles_summary(len(inference.bounds), traced.budget)
+        shown = "the budget" if traced.budget else "the total work"
+        return "clear", (
+            f"Every pass is {len(inference.bounds):,} identical tiles, so loop counts bound no "
+            f"layer's size. Their number shows {shown}, and the gaps between them can still show "
+            "where layers end."
+        )
     if inference.after and scored["among_candidates"]:
         first = " The best of them is the true one." * (scored["rank"] == 1)
         return "leak", (
@@ -89,25 +93,13 @@ def _conclusion(
         )
     bounded = sum(bound.product.path == "blocked" for bound in inference.bounds)
     if bounded:
+        left = count_text(inference.after)
+        missed = f"The true architecture is not among the {left} that the priors leave."
         return "leak", (
             f"Loop counts bound the sizes of {bounded:,} of this model's {len(inference.bounds):,} "
-            f"matrix products. {_why_no_architecture(inference.after, inference.notes)}"
+            f"matrix products. {missed if inference.after else ' '.join(inference.notes)}"
         )
     return "inconclusive", _uncovered("No product ran loops that can be counted", inference)
-
-
-def _why_no_architecture(candidates: int, notes: Sequence[str]) -> str:
-    if not candidates:
-        return " ".join(notes)
-    return f"The true architecture is not among the {count_text(candidates)} that the priors leave."
-
-
-def _tiles_summary(tiles: int, budget: int | None) -> str:
-    shown = "the budget" if budget else "the total work"
-    return (
-        f"Every pass is {tiles:,} identical tiles, so loop counts bound no layer's size. Their "
-        f"number shows {shown}, and the gaps between them can still show where layers end."
-    )
 
 
 def _uncovered(opening: str, inference: Inference) -> str:

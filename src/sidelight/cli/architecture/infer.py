@@ -51,7 +51,8 @@ def command(
         **summarise(inference, assumed),
     }
     if verify and inference.best:
-        engine = verification.engine_for(inference.bounds, python)
-        ranking = verification.verify(inference, engine, python)
+        # PyPI's torch runs MKL, so OpenBLAS is replayed with NumPy unless a Python is named.
+        in_torch = bool(python) or inference.bounds[0].product.library.name == "MKL"
+        ranking = verification.verify(inference, python, in_torch=in_torch)
         data["verification"] = ranking_rows(ranking, inference)
     emit(data, describe(data), output_format, out)

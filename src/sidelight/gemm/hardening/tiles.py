@@ -13,17 +13,16 @@ Tile = tuple[int, int, int]
 """Rows, columns and depth of one call: C (rows by columns) += A (rows by depth) B."""
 Bands = list[Sequence[Tensor]]
 """For each band of rows of A, or of columns of B, its tiles along the depth."""
+_Tiles = tuple[Tensor, Sequence[Tensor]]
 
 
 class _Scratch(threading.local):
     """Tiles that one product after another reuses. Fresh memory would cost more than the copies."""
 
     def __init__(self) -> None:
-        self._pools: dict[tuple[object, ...], tuple[Tensor, Sequence[Tensor]]] = {}
+        self._pools: dict[tuple[object, ...], _Tiles] = {}
 
-    def tiles(
-        self, role: str, count: int, height: int, width: int, dtype: torch.dtype
-    ) -> tuple[Tensor, Sequence[Tensor]]:
+    def tiles(self, role: str, count: int, height: int, width: int, dtype: torch.dtype) -> _Tiles:
         key = role, height, width, dtype
         if key not in self._pools or len(self._pools[key][1]) < count:
             with torch.inference_mode(False):  # or no later call outside it could write here
@@ -35,9 +34,7 @@ class _Scratch(threading.local):
 _scratch = _Scratch()
 
 
-def _fresh(
-    count: int, height: int, width: int, dtype: torch.dtype
-) -> tuple[Tensor, Sequence[Tensor]]:
+def _fresh(count: int, height: int, width: int, dtype: torch.dtype) -> _Tiles:
     memory = torch.empty(count, height, width, dtype=dtype, device="cpu")
     return memory, memory.unbind()
 

@@ -25,6 +25,56 @@ class Options:
     values: Sequence[Any] = ()
     cost: float = 0.0
 
+    def _reachable(self) -> list["Options"]:
+        """Parts come before the options that hold them."""
+        found, waiting = {self}, [self]
+        while waiting:
+            fresh = [part for part in waiting.pop().parts if part not in found]
+            found.update(fresh)
+            waiting += fresh
+        return sorted(found, key=lambda node: node.order)
+
+    def values_left(self) -> dict[Hashable, set[Any]]:
+        """For each key, the values that some candidate gives it."""
+        left: dict[Hashable, set[Any]] = {}
+        for node in self._reachable():
+            if not node.parts:
+                left.setdefault(node.key, set()).update(node.values)
+        return left
+
+    def cheapest(self, count: int) -> list[tuple[float, Picks]]:
+        """The `count` candidates of least total cost. Only what they need is ever ranked."""
+        best: dict[Options, float] = {}
+        for node in self._reachable():
+            costs = [best[part] for part in node.parts]
+            best[node] = (min if node.key == "either" else sum)(costs) if costs else node.cost
+
+        # Best first over partial candidates: (bound, tie-break, options still open, picks so far).
+        # Both lists are linked, so siblings share them. Among equals, the newest goes first.
+        found: list[tuple[float, Picks]] = []
+        waiting: list[tuple[float, int, Any, Any]] = [(best[self], 0, (self, None), None)]
+        pushed = 0
+        while waiting and len(found) < count:
+            bound, _, still_open, picks = heapq.heappop(waiting)
+            if still_open is None:
+                found.append((bound, dict(_unlinked(picks))))
+                continue
+            node, rest = still_open
+            if not node.parts:
+                steps = [(bound, rest, ((node.key, value), picks)) for value in node.values[:count]]
+            elif node.key == "either":
+                steps = [
+                    (bound + (best[part] - best[node]), (part, rest), picks) for part in node.parts
+                ]
+            else:
+                for part in node.parts:
+                    rest = part, rest
+                steps = [(bound, rest, picks)]
+            for cost, rest, picks in reversed(steps):
+                pushed -= 1
+                heapq.heappush(waiting, (cost, pushed, rest, picks))
+        return found
+
 
 class OptionsBuilder:
     """Makes options. None stands for no option at all, and spreads through `both`."""
@@ -32,20 +82,18 @@ class OptionsBuilder:
     def __init__(self) -> None:
         self._made = 0
 
-    def _new(self, key: Hashable, count: int, parts: Sequence[Options]) -> Options:
+    def _new(self, key: Hashable, count: int, parts: Sequence[Options], **leaf: Any) -> Options:
         self._made += 1 + len(parts) // 8
         if self._made > NODE_LIMIT:
             raise TooManyChoicesError
-        return Options(key, count, parts, self._made)
+        return Options(key, count, parts, self._made, **leaf)
 
     def pick(
         self, key: Hashable, values: Sequence[Any], cost: float | None = 0.0
     ) -> Options | None:
         if cost is None or not values:
             return None
-        node = self._new(key, len(values), ())
-        node.values, node.cost = values, cost
-        return node
+        return self._new(key, len(values), (), values=values, cost=cost)
 
     def either(self, parts: Iterable[Options | None]) -> Options | None:
         kept = [part for part in parts if part]
@@ -58,59 +106,6 @@ class OptionsBuilder:
         if len(kept) < len(parts):
             return None
         return self._new("both", prod(part.count for part in kept), kept)
-
-
-def _reachable(root: Options) -> list[Options]:
-    """Parts come before the options that hold them."""
-    found, waiting = {root}, [root]
-    while waiting:
-        fresh = [part for part in waiting.pop().parts if part not in found]
-        found.update(fresh)
-        waiting += fresh
-    return sorted(found, key=lambda node: node.order)
-
-
-def values_left(root: Options) -> dict[Hashable, set[Any]]:
-    """For each key, the values that some candidate gives it."""
-    left: dict[Hashable, set[Any]] = {}
-    for node in _reachable(root):
-        if not node.parts:
-            left.setdefault(node.key, set()).update(node.values)
-    return left
-
-
-def cheapest(root: Options, count: int) -> list[tuple[float, Picks]]:
-    """The `count` candidates of least total cost. Only what they need is ever ranked."""
-    best: dict[Options, float] = {}
-    for node in _reachable(root):
-        costs = [best[part] for part in node.parts]
-        best[node] = (min if node.key == "either" else sum)(costs) if costs else node.cost
-
-    # Best first over partial candidates: (bound, tie-break, options still open, picks so far).
-    # Both lists are linked, so siblings share them. Among equals, the newest goes first.
-    found: list[tuple[float, Picks]] = []
-    waiting: list[tuple[float, int, Any, Any]] = [(best[root], 0, (root, None), None)]
-    pushed = 0
-    while waiting and len(found) < count:
-        bound, _, still_open, picks = heapq.heappop(waiting)
-        if still_open is None:
-            found.append((bound, dict(_unlinked(picks))))
-            continue
-        node, rest = still_open
-        if not node.parts:
-            steps = [(bound, rest, ((node.key, value), picks)) for value in node.values[:count]]
-        elif node.key == "either":
-            steps = [
-                (bound + (best[part] - best[node]), (part, rest), picks) for part in node.parts
-            ]
-        else:
-            for part in node.parts:
-                rest = part, rest
-            steps = [(bound, rest, picks)]
-        for cost, rest, picks in reversed(steps):
-            pushed -= 1
-            heapq.heappush(waiting, (cost, pushed, rest, picks))
-    return found
 
 
 def _unlinked(linked: Any) -> Iterator[Any]:

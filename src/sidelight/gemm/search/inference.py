@@ -8,13 +8,7 @@ from statistics import median
 from sidelight.gemm.decode.products import Product, Reading, read_products
 from sidelight.gemm.network import Architecture, Network, Transformer
 from sidelight.gemm.search import convnets, transformers
-from sidelight.gemm.search.candidate_set import (
-    Options,
-    OptionsBuilder,
-    TooManyChoicesError,
-    cheapest,
-    values_left,
-)
+from sidelight.gemm.search.candidate_set import Options, OptionsBuilder, TooManyChoicesError
 from sidelight.gemm.search.gaps import gap_misfit
 from sidelight.gemm.search.layer_ranges import ProductBounds, surprise
 from sidelight.gemm.search.passes import gather_bounds, split_passes
@@ -196,7 +190,7 @@ def network_inputs(
 def listed(options: Options, products: int, count: int) -> list[tuple[float, Architecture]]:
     return [
         (cost, transformers.assemble(p) if "stack" in p else convnets.assemble(p, products))
-        for cost, p in cheapest(options, count)
+        for cost, p in options.cheapest(count)
     ]
 
 
@@ -213,7 +207,7 @@ def layer_bits(inference: Inference, priors: Priors) -> list[dict[str, object]]:
     """For each layer taken alone, the choices that the priors allow and those that are left."""
     if not inference.options:
         return []
-    left, best = values_left(inference.options), inference.best[0].architecture
+    left, best = inference.options.values_left(), inference.best[0].architecture
     rows: list[tuple[str, int, int]] = []
     if isinstance(best, Transformer):
         rows = [

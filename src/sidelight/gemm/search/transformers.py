@@ -164,16 +164,9 @@ class Transformers:
 
 
 def assemble(picks: Picks) -> Transformer:
-    stack: Transformer = picks["stack"]
+    stack: Transformer = replace(picks["stack"], feed_forward=picks["feed_forward"])
     heads, kv_heads, attention = picks["heads"]
-    return replace(
-        stack,
-        heads=heads,
-        kv_heads=kv_heads,
-        attention=attention,
-        feed_forward=picks["feed_forward"],
-        after=picks["after"],
-    )
+    return replace(stack, heads=heads, kv_heads=kv_heads, attention=attention, after=picks["after"])
 
 
 def _divisors(number: int) -> list[int]:

@@ -30,7 +30,7 @@ def _serve(name: str, factory: bool, job: dict[str, Any]) -> dict[str, Any]:
     with torch.no_grad():
         with RecordingMode(example) as mode:
             output = model(example, **extra)
-        mode.release()
+        mode.alive.clear()
         if job["harden"]:
             harden(model, budget=job["budget"])
         [passes] = timed_rounds([lambda: model(example, **extra)], *job["passes"])

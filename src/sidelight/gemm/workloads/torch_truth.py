@@ -17,20 +17,17 @@ class RecordingMode(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.recorder = Recorder(id(example))
         self.convolves = False
-        self._alive: list[torch.Tensor] = []  # an id is reused once its tensor is freed
+        self.alive: list[torch.Tensor] = []  # an id is reused once its tensor is freed
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # spares the import of torch's compiler
 
-    def release(self) -> None:
-        self._alive.clear()
-
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         outputs = [leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
         inputs = [leaf for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor)]
-        self._alive += outputs
+        self.alive += outputs
         if outputs and inputs:
             self._record(func.overloadpacket.__name__.rstrip("_"), args, inputs, outputs[0])
             for output in outputs[1:]:

@@ -6,16 +6,19 @@ from typing import Any
 
 from sidelight.gemm.network import Network, Node, Shape, to_json
 
+Key = Hashable
+Sizes = Sequence[int]
+
 
 class Recorder:
     """Follows tensors, named by any key, through the operations that a `Network` is made of."""
 
-    def __init__(self, input_key: Hashable) -> None:
+    def __init__(self, input_key: Key) -> None:
         self.products: list[Shape] = []
         self._nodes = [Node("input")]
         self._made_by = {input_key: 0}
 
-    def node(self, op: str, inputs: Sequence[Hashable], output: Hashable, **sizes: int) -> None:
+    def node(self, op: str, inputs: Sequence[Key], output: Key, **sizes: int) -> None:
         sources = sorted({self._made_by[key] for key in inputs if key in self._made_by})
         if not sources and op not in ("conv", "dense"):
             return
@@ -25,37 +28,25 @@ class Recorder:
         self._made_by[output] = len(self._nodes)
         self._nodes.append(Node(op, tuple(sources), **sizes))
 
-    def follow(self, inputs: Sequence[Hashable], output: Hashable) -> None:
+    def follow(self, inputs: Sequence[Key], output: Key) -> None:
         """An operation that no candidate describes, such as a norm, an activation or a view."""
         self.node("", inputs, output)
 
     def conv(
-        self,
-        source: Hashable,
-        output: Hashable,
-        weight: Sequence[int],
-        result: Sequence[int],
-        stride: int,
-        groups: int,
+        self, source: Key, output: Key, weight: Sizes, result: Sizes, stride: int, groups: int
     ) -> None:
         shape = prod(result[2:]), weight[0] // groups, prod(weight[1:])
         self.products += [shape] * (result[0] * groups)
         self.node("conv", [source], output, width=weight[0], size=weight[-1], stride=stride)
 
-    def matmul(
-        self, inputs: Sequence[Hashable], output: Hashable, shape: Shape, count: int
-    ) -> None:
+    def matmul(self, inputs: Sequence[Key], output: Key, shape: Shape, count: int) -> None:
         self.products += [shape] * count
         self.node("dense", inputs, output, width=shape[0])
 
-    def pool(
-        self, source: Hashable, output: Hashable, before: Sequence[int], after: Sequence[int]
-    ) -> None:
-        same = prod(before) == prod(after)
-        self.node(
-            "" if same else "global_pool" if prod(after[2:]) == 1 else "pool", [source], output
-        )
+    def pool(self, source: Key, output: Key, before: Sizes, after: Sizes) -> None:
+        op = "global_pool" if prod(after[2:]) == 1 else "pool"
+        self.node(op if prod(before) != prod(after) else "", [source], output)
 
-    def truth(self, public_input: Sequence[int]) -> dict[str, Any]:
+    def truth(self, public_input: Sizes) -> dict[str, Any]:
         network = Network(tuple(public_input), tuple(self._nodes))
         return {"products": self.products, "network": to_json(network)}
