@@ -18,18 +18,6 @@ CONVERSION_VERSION = 1
 
 
 def invocation(settings: LabSettings, host: str, port: int) -> tuple[list[str], dict[str, str]]:
-    # llama-server takes any option from these variables, which would overrule the settings.
-    environment = {
-        name: value
-        for name, value in os.environ.items()
-        if not name.startswith(("LLAMA_ARG_", "LLAMA_API_KEY"))
-    }
-    keys = {"LLAMA_API_KEY": ",".join(settings.api_keys)} if settings.api_keys else {}
-    return command_line(settings, host, port), environment | keys
-
-
-def command_line(settings: LabSettings, host: str, port: int) -> list[str]:
-    """Holds no keys: other users of the machine can read a command line."""
     program = shutil.which("llama-server")
     if program is None:
         raise SidelightError(
@@ -48,7 +36,13 @@ def command_line(settings: LabSettings, host: str, port: int) -> list[str]:
     switches = ["--offline", "--no-webui"]
     if settings.cache == "off":
         switches.append("--no-cache-prompt")
-    return [program, *(str(word) for option in options.items() for word in option), *switches]
+    # llama-server takes any option from these variables, which would overrule the settings.
+    taken = ("LLAMA_ARG_", "LLAMA_API_KEY")
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(taken)}
+    if settings.api_keys:  # other users of the machine can read a command line
+        environment["LLAMA_API_KEY"] = ",".join(settings.api_keys)
+    words = [str(word) for option in options.items() for word in option]
+    return [program, *words, *switches], environment
 
 
 def _speculation(settings: LabSettings) -> dict[str, object]:

@@ -30,7 +30,7 @@ _OPTIONS = {
 
 
 def command(tool: str, folder: Path) -> list[str]:
-    """What to start a child under. Each fork's record goes to `record_of(folder, its pid)`."""
+    """What to start a child under. Each fork's record goes to PID.1 in `folder`."""
     native()
     program = shutil.which("valgrind")
     if program is None:
@@ -39,10 +39,6 @@ def command(tool: str, folder: Path) -> list[str]:
     pattern = str(folder).replace("%", "%%") + "/%p" + ("" if tool == "callgrind" else ".1")
     common = ["--command-line-only=yes", "--quiet", "--vgdb=no", "--read-inline-info=no"]
     return [program, f"--tool={tool}", *common, *_OPTIONS[tool], f"{output}={pattern}"]
-
-
-def record_of(folder: Path, pid: int) -> Path:
-    return folder / f"{pid}.1"
 
 
 def start_counting() -> None:

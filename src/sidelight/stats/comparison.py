@@ -44,7 +44,7 @@ class Comparison:
     def _views(self) -> dict[str, Values]:
         if self.is_b.all() or not self.is_b.any():
             return {}
-        if self.in_order and ranks.can_remove_drift(self.values):
+        if self.in_order and self.samples >= 2 * ranks.DRIFT_WINDOW:
             return {"": self.values, " without drift": ranks.without_drift(self.values)}
         return {"": self.values}
 

@@ -26,22 +26,18 @@ _BANDS = [
     *[(step / 8, (step + 1) / 8) for step in range(1, 7)],  # a mode that one class lacks
 ]
 _BAND_WEIGHT = (1 - SHIFT_WEIGHT) / (len(_BANDS) + 2)
-_DRIFT_WINDOW = 31
+DRIFT_WINDOW = 31
 _QUANTILE_GRID = 400
 
 
 def without_drift(values: Values) -> Values:
     """Subtract the local level. The midhinge, unlike the median, does not jump between modes."""
     low, high = (
-        ndimage.percentile_filter(values, quartile, size=_DRIFT_WINDOW, mode="mirror")
+        ndimage.percentile_filter(values, quartile, size=DRIFT_WINDOW, mode="mirror")
         for quartile in (25, 75)
     )
     residuals: Values = values - (low + high) / 2
     return residuals
-
-
-def can_remove_drift(values: Values) -> bool:
-    return len(values) >= 2 * _DRIFT_WINDOW
 
 
 def p_values(values: Values, is_b: Labels) -> dict[str, float]:

@@ -1,7 +1,6 @@
 """Exact scans of every window that lies within one document of an index."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -31,8 +30,7 @@ class Hit(NamedTuple):
     query: int = 0
 
 
-@dataclass(frozen=True)
-class Span:
+class Span(NamedTuple):
     """One job: the windows of a shard that start in [start, stop)."""
 
     number: int

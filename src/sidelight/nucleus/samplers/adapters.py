@@ -53,13 +53,10 @@ class _OnBuffer:
     """A Python sampler. Every step reads the same buffer, so no address follows the row."""
 
     def __init__(self, spec: SamplerSpec, buffer: Rows, step: Callable[[], object]) -> None:
-        self._spec, self._buffer, self._step = spec, buffer, step
+        self._spec, self._buffer, self.step = spec, buffer, step
 
     def load(self, row: Rows) -> None:
         self._buffer[:] = row
-
-    def step(self) -> object:
-        return self._step()
 
     def size(self, row: Rows) -> int:
         k = min(self._spec.top_k or len(row), len(row))
@@ -106,10 +103,6 @@ def _sidelight(spec: SamplerSpec, vocabulary: int) -> Sampler:
     return _OnBuffer(spec, logits, partial(sample_top_p, logits, spec.top_p, top_k=spec.top_k))
 
 
-def _llama_cpp(spec: SamplerSpec, vocabulary: int) -> Sampler:
-    return LlamaSampler(vocabulary, spec.top_p, spec.top_k)
-
-
 def _users(spec: SamplerSpec, vocabulary: int) -> Sampler:
     """Call FUNCTION(logits, p), or FUNCTION(logits), with the first form of logits that it takes.
 
@@ -143,9 +136,9 @@ def _forms(array: Rows) -> Iterator[object]:
     yield from (tensor, tensor[None], array[None])
 
 
-_BUILT_IN = {
+_BUILT_IN: dict[str, Callable[[SamplerSpec, int], Sampler]] = {
     "hf": _transformers,
     "hf-2020": _transformers_2020,
-    "llama-cpp": _llama_cpp,
+    "llama-cpp": lambda spec, vocabulary: LlamaSampler(vocabulary, spec.top_p, spec.top_k),
     "sidelight": _sidelight,
 }

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import stats
 
+from sidelight.nucleus.samplers.size_contrast import rank_correlation
 from sidelight.probes.valgrind_records import Function, Instruction
 
 # Twelve unrelated counts fall this nearly in order about once in four million tries.
@@ -54,7 +54,7 @@ def diverging(
         by_function.setdefault(instructions[column].function, []).append(column)
     found = []
     for columns in by_function.values():
-        correlations = _rank_correlations(counts[:, columns], sizes)
+        correlations = [round(rank_correlation(sizes, counts[:, at]), 6) for at in columns]
         best = int(np.argmax(np.abs(correlations)))
         spread = max(np.ptp(counts[:, columns].sum(axis=1)), np.ptp(counts[:, columns[best]]))
         at = columns[best]
@@ -64,10 +64,3 @@ def diverging(
         key=lambda d: (not d.follows_size, d.function.library.startswith(_RUNTIMES), -d.spread)
     )
     return found, {instructions[column].function for column in np.flatnonzero(noisy)}
-
-
-def _rank_correlations(counts: NDArray[np.int64], sizes: NDArray[np.int64]) -> list[float]:
-    if not np.ptp(sizes):
-        return [0.0] * counts.shape[1]
-    ranks, size_ranks = (stats.zscore(stats.rankdata(x, axis=0), axis=0) for x in (counts, sizes))
-    return [round(float(value), 6) for value in size_ranks @ ranks / len(sizes)]

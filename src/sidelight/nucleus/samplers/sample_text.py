@@ -13,16 +13,13 @@ from sidelight.terminal import progress
 MOST_ROWS = 2048
 FEWEST_ROWS = 8
 _LONGEST_TOKEN_CHARACTERS = 64
-
-
-def bundled_text() -> str:
-    """The end of Franklin Roosevelt's message to Congress of 1941, which is public domain."""
-    return Path(__file__).with_suffix(".txt").read_text(encoding="utf-8")
+# The end of Franklin Roosevelt's message to Congress of 1941, which is public domain.
+_BUNDLED = Path(__file__).with_suffix(".txt")
 
 
 def text_rows(model_name: str, text_file: Path | None = None) -> Rows:
     """The model's logits after each of the text's first `MOST_ROWS` tokens."""
-    text = read_text(text_file) if text_file else bundled_text()
+    text = read_text(text_file or _BUNDLED)
     if not text.strip():
         raise SidelightError(f"{text_file}: the file is empty; give a few hundred words")
     model, tokenizer = load_causal(model_name)

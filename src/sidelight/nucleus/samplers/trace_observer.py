@@ -23,34 +23,29 @@ class TraceObserver:
 
     def counts(self, rows: Sequence[int]) -> Iterator[Counter[Instruction]]:
         """How often each instruction runs in a step on each row, all from one process state."""
-        with progress(f"Tracing {len(rows)} steps"):
-            pids = self.sampler.call(ChildSampler.trace, list(rows))
-        for pid in pids:
-            record = valgrind.record_of(self.folder, pid)
+        for record in self._records(rows):
             with record.open(errors="replace") as lines:
                 yield instruction_counts(lines)
             record.unlink()
 
     def uses(self, rows: Sequence[int]) -> Uses:
         """Where the logits decide an address or a branch. This takes a second, slower child."""
-        with _under("memcheck", self.spec, self.rows_file) as (sampler, folder):
-            pids = sampler.call(ChildSampler.trace, list(rows))
-            logs = [valgrind.record_of(folder, pid).read_text(errors="replace") for pid in pids]
+        with tracing(self.spec, self.rows_file, "memcheck") as checked:
+            logs = [record.read_text(errors="replace") for record in checked._records(rows)]
         return input_uses("".join(logs))
 
+    def _records(self, rows: Sequence[int]) -> list[Path]:
+        with progress(f"Tracing {len(rows)} steps"):
+            pids = self.sampler.call(ChildSampler.trace, list(rows))
+        return [self.folder / f"{pid}.1" for pid in pids]
+
 
 @contextmanager
-def tracing(spec: SamplerSpec, rows_file: Path) -> Iterator[TraceObserver]:
-    with _under("callgrind", spec, rows_file) as (sampler, folder):
-        yield TraceObserver(spec, rows_file, sampler, folder)
-
-
-@contextmanager
-def _under(tool: str, spec: SamplerSpec, rows_file: Path) -> Iterator[tuple[child.Child, Path]]:
-    with tempfile.TemporaryDirectory(prefix="sidelight-") as name:
-        folder = Path(name)
-        command = valgrind.command(tool, folder)
-        with child.started(under=command) as sampler:
-            with progress(f"Starting the sampler under {tool.title()}"):
-                sampler.call(ChildSampler, spec, rows_file)
-            yield sampler, folder
+def tracing(spec: SamplerSpec, rows_file: Path, tool: str = "callgrind") -> Iterator[TraceObserver]:
+    with (
+        tempfile.TemporaryDirectory(prefix="sidelight-") as folder,
+        child.started(under=valgrind.command(tool, Path(folder))) as sampler,
+    ):
+        with progress(f"Starting the sampler under {tool.title()}"):
+            sampler.call(ChildSampler, spec, rows_file)
+        yield TraceObserver(spec, rows_file, sampler, Path(folder))
