@@ -74,7 +74,7 @@ def test_who_shares_the_prefix_cache(lab, cache, second, hit):
 
 
 def test_the_prefix_cache_drops_its_oldest_entry():
-    from sidelight.lab.builtin.prefix_cache import PrefixCache, Snapshot
+    from sidelight.lab.builtin.cached_model import PrefixCache, Snapshot
 
     cache = PrefixCache(capacity_tokens=6)
     for tokens in ((1, 2, 3), (4, 5, 6), (7, 8, 9)):

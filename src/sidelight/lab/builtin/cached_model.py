@@ -1,7 +1,7 @@
-"""A causal model that computes only what its key-value cache does not already hold."""
+"""Keys and values, kept within a request and between requests, so that none is computed twice."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from transformers import DynamicCache
+
+_CAPACITY_TOKENS = 8192  # 380 MB for SmolLM2-135M
 
 
 def common_prefix(first: Sequence[int], second: Sequence[int]) -> int:
@@ -62,3 +64,31 @@ class CachedModel:
         """What is cached of `text`. A leftover draft is cut, or a later hit would reveal it."""
         layers = tuple((layer.keys, layer.values) for layer in self._cache.layers)
         return Snapshot(tuple(self._tokens), layers).prefix(common_prefix(self._tokens, text))
+
+
+class PrefixCache:
+    """Requests share a prefix only within one scope. The least recently stored entry goes first."""
+
+    def __init__(self, capacity_tokens: int = _CAPACITY_TOKENS) -> None:
+        self._capacity_tokens = capacity_tokens
+        self._entries: list[tuple[Hashable, Snapshot]] = []
+
+    def longest_prefix(self, scope: Hashable, prompt: Sequence[int]) -> Snapshot | None:
+        """Never the whole prompt: its last token must be run to get the first logits."""
+        candidates = [
+            (common_prefix(entry.tokens, prompt[:-1]), entry)
+            for owner, entry in self._entries
+            if owner == scope
+        ]
+        length, best = max(candidates, key=lambda candidate: candidate[0], default=(0, None))
+        return best.prefix(length) if best and length else None
+
+    def store(self, scope: Hashable, snapshot: Snapshot) -> None:
+        self._entries = [
+            (owner, entry)
+            for owner, entry in self._entries
+            if owner != scope or entry.tokens != snapshot.tokens[: len(entry.tokens)]
+        ]
+        self._entries.append((scope, snapshot))
+        while sum(len(entry.tokens) for _, entry in self._entries) > self._capacity_tokens:
+            del self._entries[0]

@@ -9,12 +9,11 @@ from jinja2 import TemplateError
 from numpy.typing import NDArray
 
 from sidelight.errors import SidelightError
-from sidelight.lab.builtin.cached_model import CachedModel
+from sidelight.lab.builtin.cached_model import CachedModel, PrefixCache
 from sidelight.lab.builtin.constraint import constrained, grammar_choices
 from sidelight.lab.builtin.decoding import Choose, Decoder, chooser
 from sidelight.lab.builtin.drafters import Drafter, NgramPool, lookup_drafter, model_drafter
 from sidelight.lab.builtin.generation import stop_tokens, unfit
-from sidelight.lab.builtin.prefix_cache import PrefixCache
 from sidelight.lab.builtin.request_body import RequestBody
 from sidelight.lab.builtin.vocabulary import TextStream, Vocabulary
 from sidelight.lab.settings import CONTEXT_TOKENS, LabSettings
