@@ -86,7 +86,7 @@ def test_a_fast_server_that_is_often_descheduled_is_not_speculating():
     rng = np.random.default_rng(0)
     gaps = np.where(rng.random((20, 80)) < 0.4, 0.006, 0.0012)
     traces = [Trace.of(np.full(80, 300), row) for row in gaps]
-    assert speculation_bursts_in_capture(traces, PLAN).verdict != "leak"
+    assert speculation_bursts_in_capture(traces, PLAN).verdict == "inconclusive"
 
 
 def test_answers_learnt_by_heart_do_not_count_as_a_topic():
@@ -121,5 +121,5 @@ def test_public_captures_show_their_topic_and_shuffled_labels_do_not(shared_data
     labels = np.random.default_rng(0).permutation([trace.label for trace in traces]).tolist()
     shuffled = [replace(trace, label=label) for trace, label in zip(traces, labels, strict=True)]
     null = topic_in_capture(shuffled, PLAN)
-    assert null.verdict != "leak"
+    assert null.verdict == "clear"
     assert null.details["auprc"] == pytest.approx(null.details["chance"], abs=0.12)
