@@ -1,3 +1,5 @@
+import gc
+import os
 import shutil
 import signal
 import subprocess
@@ -19,6 +21,16 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("sidelight")
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """One more than the cores, as many tests wait on a paced stream."""
+    return (os.cpu_count() or 1) + 1
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks all that torch and transformers define
 
 
 def pytest_runtest_setup(item):
