@@ -60,6 +60,18 @@ class Target(_Record):
     name: str
 
 
+class NotProbed(_Record):
+    what: str
+    why: str
+
+
+class Coverage(_Record):
+    """Where a check looked, and where it did not."""
+
+    probed: list[str] = Field(default_factory=list)
+    not_probed: list[NotProbed] = Field(default_factory=list)
+
+
 class Finding(_Record):
     check: str
     verdict: Verdict
@@ -74,6 +86,8 @@ class Finding(_Record):
     samples: int = 0
     summary: str
     fix: str = ""
+    coverage: Coverage | None = None
+    """None where a result does not record it."""
     details: dict[str, Any] = Field(default_factory=dict)
     raw: dict[str, Any] = Field(default_factory=dict)
     """The observations, enough to analyse and draw the finding again."""

@@ -5,8 +5,17 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from sidelight.engines import Engine
-from sidelight.findings import Evidence, Finding, Observer, Quantity, Severity, Verdict
+from sidelight.findings import Coverage, Evidence, Finding, Observer, Quantity, Severity, Verdict
 from sidelight.stats import Comparison
+
+
+@dataclass(frozen=True)
+class Control:
+    """Whether this run showed that its probe reaches the mechanism."""
+
+    passed: bool
+    sentence: str
+    """What showed it; or else what is missing, and the option that would settle it."""
 
 
 @dataclass(frozen=True)
@@ -36,14 +45,33 @@ class Check:
         instead = " Or put `sidelight proxy` in front." if proxy else ""
         return f"On {engine.title}, {engine.advice[self.name]}.{instead}{caveat}"
 
-    def finding(self, verdict: Verdict, summary: str, **fields: Any) -> Finding:
-        """A finding of this check. Only a leak has a severity above `info`, and a fix."""
+    def finding(
+        self,
+        verdict: Verdict,
+        summary: str,
+        *,
+        control: Control | None = None,
+        coverage: Coverage | None = None,
+        **fields: Any,
+    ) -> Finding:
+        """A finding of this check. Only a leak has a severity above `info`, and a fix.
+
+        A `clear` must bring its coverage and its control, and is `inconclusive` if that failed.
+        """
+        if verdict == "clear":
+            if control is None or coverage is None or (control.passed and not coverage.probed):
+                raise TypeError(f"{self.name} cannot be clear without its control and its coverage")
+            if control.passed:
+                fields["details"] = {**fields.get("details", {}), "control": control.sentence}
+            else:
+                verdict, summary = "inconclusive", control.sentence
         leak = verdict == "leak"
         defaults: dict[str, Any] = {
             "severity": self.severity if leak else "info",
             "fix": self.fix if leak else "",
             "observer": self.observer,
             "evidence": self.evidence,
+            "coverage": coverage,
         }
         return Finding(check=self.name, verdict=verdict, summary=summary, **(defaults | fields))
 
