@@ -18,7 +18,8 @@ import numpy as np
 
 from sidelight.files.disk import write_atomic
 from sidelight.sampling import sample_top_p
-from sidelight.stats import compare, compare_live
+from sidelight.stats import compare
+from sidelight.stats.live import compare_until_rare
 from sidelight.testing import assert_constant_time
 
 OUT = Path(__file__).parents[1] / "out" / "constant_time.json"
@@ -79,10 +80,10 @@ def one_run(name: str) -> dict:
     seen = []
 
     def recording(*arguments, **options):
-        seen.append(compare_live(*arguments, **options))
+        seen.append(compare_until_rare(*arguments, **options))
         return seen[0]
 
-    with patch("sidelight.testing.assertion.compare_live", recording):
+    with patch("sidelight.testing.assertion.compare_until_rare", recording):
         try:
             assert_constant_time(*CASES[name])
         except AssertionError as failure:

@@ -61,6 +61,8 @@ class Target(_Record):
 
 
 class NotProbed(_Record):
+    """Something that a verdict says nothing of."""
+
     what: str
     why: str
 

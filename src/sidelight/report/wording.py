@@ -31,3 +31,15 @@ def figures(finding: Finding) -> str:
     if finding.samples:
         parts.append(counted(finding.samples, "sample"))
     return ", ".join([*parts, finding.evidence])
+
+
+def not_probed(finding: Finding) -> list[str]:
+    """A line for each thing that a check left out; or one, if its result does not say."""
+    if finding.coverage is None:
+        return [] if finding.verdict == "skipped" else ["Coverage: not recorded."]
+    return [f"Not probed: {gap.what} ({gap.why})." for gap in finding.coverage.not_probed]
+
+
+def probed(finding: Finding) -> str:
+    listed = finding.coverage.probed if finding.coverage else []
+    return f"Probed: {'; '.join(listed)}." if listed else ""

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from sidelight.stats import ranks
+from sidelight.stats.outliers import Outliers, both_sides, fence, rarest_share
 from sidelight.stats.plan import MinEffect
 from sidelight.stats.ranks import Labels, Values
 
@@ -51,11 +52,54 @@ class Comparison:
     @cached_property
     def tests(self) -> dict[str, float]:
         """Each test's p-value, corrected for all the tests and all the looks."""
-        return {
-            test + view: min(1.0, p * len(self._views) * self.looks)
+        bulk = {
+            test + view: self._corrected(p)
             for view, values in self._views.items()
             for test, p in ranks.p_values(values, self.is_b).items()
         }
+        return bulk | self._outlier_test
+
+    def _corrected(self, p_value: float) -> float:
+        return min(1.0, p_value * len(self._views) * self.looks)
+
+    @property
+    def _outlier_test(self) -> dict[str, float]:
+        return {"outliers": self._corrected(self.outliers.p_value)} if self._views else {}
+
+    @cached_property
+    def _tick(self) -> float:
+        """A coarse clock hides anything below its tick."""
+        return float(np.diff(np.unique(self.values)).min(initial=math.inf))
+
+    @cached_property
+    def slow_path(self) -> float:
+        """What the slow path of `rarest` adds to a measurement: as much as a usual one takes."""
+        return max(abs(float(np.median(self.values))), self._tick)
+
+    def _fence(self, view: Values) -> float:
+        least = self.min_effect.at(float(np.median(self.values)))
+        return fence(view, least, self.slow_path)
+
+    @cached_property
+    def outliers(self) -> Outliers:
+        """The far-out values that speak most for a rare path in one class."""
+        found = [
+            side
+            for view in self._views.values()
+            for side in both_sides(view, self.is_b, self._fence(view))
+        ]
+        return max(found, key=lambda side: (side.suspect, side.log_odds), default=Outliers())
+
+    @cached_property
+    def rarest(self) -> float:
+        """The least share of one class in which a `slow_path` would have shown, at 90% power."""
+        if not self._views or math.isinf(self._tick):
+            return 1.0
+        alpha = self.alpha / len(self._views) / self.looks
+        return min(
+            rarest_share(view, self.is_b, self.slow_path, self._fence(view), alpha)
+            for view in self._views.values()
+        )
 
     @property
     def p_value(self) -> float:
@@ -69,13 +113,11 @@ class Comparison:
     @cached_property
     def detectable(self) -> float:
         """The smallest shift that this run would have found at 90% power; infinite if none."""
-        steps = np.diff(np.unique(self.values))
-        if not self._views or not len(steps):
+        if not self._views or math.isinf(self._tick):
             return math.inf
         alpha = self.alpha / len(self._views) / self.looks
         shifts = (ranks.detectable_shift(view, self.is_b, alpha) for view in self._views.values())
-        # A coarse clock hides anything below its tick.
-        return max(min(shifts), float(steps.min()))
+        return max(min(shifts), self._tick)
 
     @property
     def verdict(self) -> Literal["leak", "clear", "inconclusive"]:
@@ -99,6 +141,34 @@ class Comparison:
         )
 
 
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Extended(Comparison):
+    """A comparison that was clear, and was then carried on only to meet rare paths.
+
+    Shifts stay judged as they were. A hundred times the samples would find the nanoseconds by
+    which any two inputs differ, far below the minimum effect that was asked for.
+    """
+
+    settled: Comparison
+
+    @classmethod
+    def of(cls, settled: Comparison, whole: Comparison) -> Comparison:
+        values, is_b = whole.values, whole.is_b
+        return cls(values, is_b, whole.alpha, whole.min_effect, looks=whole.looks, settled=settled)
+
+    @cached_property
+    def tests(self) -> dict[str, float]:
+        return self.settled.tests | self._outlier_test
+
+    @cached_property
+    def detectable(self) -> float:
+        return self.settled.detectable
+
+    @property
+    def verdict(self) -> Literal["leak", "clear"]:
+        return "leak" if self.p_value <= self.alpha else "clear"
+
+
 def compare(
     a: ArrayLike,
     b: ArrayLike,
@@ -107,7 +177,7 @@ def compare(
     min_effect: float | MinEffect | None = None,
     order: ArrayLike | None = None,
 ) -> Comparison:
-    """Test whether `a` and `b` differ in level, spread, tails or modes.
+    """Test whether `a` and `b` differ in level, spread, tails, modes or rare outliers.
 
     `min_effect` is the shift that the data must be able to show for the verdict `clear`; it is
     10% of the median by default. `order`, if given, has one entry for each measurement as it was

@@ -1,12 +1,14 @@
 """Measuring two classes in random order until the answer is known."""
 
+import math
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sidelight.stats.comparison import DEFAULT_MIN_EFFECT, Comparison
+from sidelight.stats.comparison import DEFAULT_MIN_EFFECT, Comparison, Extended
 from sidelight.stats.one_sided import BLOCK, OneSided
 from sidelight.stats.plan import Plan
 from sidelight.stats.ranks import Labels
@@ -72,20 +74,56 @@ def compare_live(
     """
     if first_look < 1 or max_samples < 1:
         raise ValueError("first_look and max_samples must be at least 1")
-    coin, looks = rng or plan.rng("labels"), looks_up_to(first_look, max_samples)
+    for found in _at_each_look(measure, plan, looks_up_to(first_look, max_samples), rng):
+        if is_settled(found):
+            break
+    return found
 
+
+def compare_until_rare(
+    measure: Callable[[Labels], ArrayLike],
+    *,
+    plan: Plan,
+    first_look: int,
+    max_samples: int,
+    rarest: float,
+    seconds: float = math.inf,
+    rng: np.random.Generator | None = None,
+    clock: Callable[[], float] = time.monotonic,
+) -> Comparison:
+    """`compare_live`, which goes on after a `clear` until a slow path as rare as `rarest` would
+    have shown, if `seconds` allow. Suspect outliers earn up to four times `max_samples`."""
+    looks = [*looks_up_to(first_look, max_samples), 2 * max_samples, 4 * max_samples]
+    began, settled = clock(), None
+    taken = _at_each_look(measure, plan, looks, rng)
+    for whole, following in zip(taken, [*looks[1:], math.inf], strict=True):
+        found = Extended.of(settled, whole) if settled else whole
+        spent = found.samples >= max_samples
+        if found.verdict == "leak" or (spent and found.verdict == "inconclusive"):
+            break
+        if settled or spent or is_settled(found):
+            settled = settled or found
+            late = (clock() - began) * following / found.samples > seconds
+            if not found.outliers.suspect and (spent or late or found.rarest <= rarest):
+                break
+    return found
+
+
+def _at_each_look(
+    measure: Callable[[Labels], ArrayLike],
+    plan: Plan,
+    looks: Sequence[int],
+    rng: np.random.Generator | None,
+) -> Iterator[Comparison]:
     def checked(labels: Labels) -> Sequence[float]:
         measured = np.asarray(measure(labels), dtype=np.float64)
         if measured.shape != labels.shape or not np.isfinite(measured).all():
             raise ValueError("measure must return one finite value for each label")
         return list(measured.tolist())
 
-    least = plan.min_effect or DEFAULT_MIN_EFFECT
+    coin, least = rng or plan.rng("labels"), plan.min_effect or DEFAULT_MIN_EFFECT
     for values, is_b in growing(checked, lambda count: coin.random(count) < 0.5, looks):
-        found = Comparison(np.array(values), is_b, plan.alpha, least, looks=len(looks))
-        if is_settled(found):
-            break
-    return found
+        yield Comparison(np.array(values), is_b, plan.alpha, least, looks=len(looks))
 
 
 def interleave(

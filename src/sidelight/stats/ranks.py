@@ -16,8 +16,8 @@ Values = NDArray[np.float64]
 Labels = NDArray[np.bool_]
 
 POWER = 0.9
-SHIFT_WEIGHT = 0.5
-"""The rank sum's share of alpha. The counts within bands divide the rest."""
+SHIFT_WEIGHT, OUTLIER_WEIGHT = 0.5, 0.1
+"""Shares of alpha, for the rank sum and for `outliers`. The counts within bands divide the rest."""
 
 _CUTS = [0.002, 0.01, 0.03, 0.1, 0.2, 0.35, 0.5, 0.65, 0.8, 0.9, 0.97, 0.99, 0.998]
 _BANDS = [
@@ -25,8 +25,8 @@ _BANDS = [
     *[(edge, 1 - edge) for edge in (0.02, 0.1, 0.25, 0.4)],  # spread
     *[(step / 8, (step + 1) / 8) for step in range(1, 7)],  # a mode that one class lacks
 ]
-_BAND_WEIGHT = (1 - SHIFT_WEIGHT) / (len(_BANDS) + 2)
 DRIFT_WINDOW = 31
+_BAND_WEIGHT = (1 - SHIFT_WEIGHT - OUTLIER_WEIGHT) / (len(_BANDS) + 2)
 _QUANTILE_GRID = 400
 
 

@@ -13,10 +13,12 @@ from typing import TypeVar
 import numpy as np
 
 from sidelight import findings
+from sidelight.checks.rare_paths import slow_path_in_reach
 from sidelight.checks.timings.timings import compared_durations
 from sidelight.files.disk import write_atomic
 from sidelight.findings import Finding, Result, Target
-from sidelight.stats import Comparison, MinEffect, Plan, compare_live
+from sidelight.stats import Comparison, MinEffect, Plan
+from sidelight.stats.live import compare_until_rare
 from sidelight.testing import pytest_plugin
 from sidelight.testing.harness import Harness
 
@@ -24,7 +26,9 @@ Argument = TypeVar("Argument")
 
 _SECONDS = 10.0
 _MIN_EFFECT = MinEffect(0.02, relative=True)
+_RAREST = 0.001
 _FIRST_LOOK, _FEWEST_SAMPLES, _MOST_SAMPLES = 1024, 16, 1 << 18
+_ASKED_FACTOR = 8  # on the most samples, for a `rarest` that the caller requires
 _BARS, _BINS = " ▁▂▃▄▅▆▇█", 40
 _saved: Counter[str] = Counter()
 
@@ -42,11 +46,15 @@ def assert_constant_time(
     alpha: float = 0.001,
     min_effect: float | MinEffect = _MIN_EFFECT,
     seed: int | None = None,
+    rarest: float | None = None,
 ) -> Comparison:
     """Fail unless `function` takes the same time on the arguments of both makers.
 
     It passes only once a shift of `min_effect` (in seconds; by default 2% of the median) would
     have shown. If about `seconds` (10) are not enough for that, it raises `InconclusiveError`.
+
+    While time allows, it goes on until a slow path in one of a thousand measurements would have
+    shown too. Give another share as `rarest`, and it passes only once that is reached.
     """
     __tracebackhide__ = True
     defaults = pytest_plugin.defaults[-1]
@@ -54,23 +62,44 @@ def assert_constant_time(
     seed = next(given for given in (seed, defaults.seed, secrets.randbits(32)) if given is not None)
     if not 0 < seconds < math.inf:
         raise ValueError(f"seconds must be above 0, not {seconds}")
+    if rarest is not None and not 0 < rarest <= 1:
+        raise ValueError(f"rarest must be a share above 0 and at most 1, not {rarest}")
     effect = min_effect if isinstance(min_effect, MinEffect) else MinEffect(min_effect)
     plan = Plan(alpha, seed, effect)
 
     harness = Harness(function, (make_a, make_b))
-    most = int(np.clip(seconds / harness.sample_s, _FEWEST_SAMPLES, _MOST_SAMPLES))
-    comparison = compare_live(harness.measure, plan=plan, first_look=_FIRST_LOOK, max_samples=most)
-    finding = compared_durations(comparison, "make_a", "make_b")
+    affordable = max(seconds / harness.sample_s, _FEWEST_SAMPLES)
+    comparison = compare_until_rare(
+        harness.measure,
+        plan=plan,
+        first_look=_FIRST_LOOK,
+        max_samples=int(min(affordable, _MOST_SAMPLES * (_ASKED_FACTOR if rarest else 1))),
+        rarest=rarest or _RAREST,
+        seconds=math.inf if rarest else seconds,
+    )
+    missed = _missed(harness, comparison, rarest)
+    finding = compared_durations(comparison, "make_a", "make_b", missed=missed)
     name = getattr(function, "__qualname__", type(function).__name__)
     if defaults.out:
         _save(defaults.out, name, finding, plan)
-    if comparison.verdict == "clear":
+    if finding.verdict == "clear":
         return comparison
     evidence = f"p = {comparison.p_value:.2g}, {comparison.samples:,} samples, seed {seed}"
     message = f"{finding.summary} ({evidence})\n{_distributions(comparison)}"
-    if comparison.verdict == "leak":
+    if finding.verdict == "leak":
         raise AssertionError(f"{name} is not constant-time: {message}")
     raise InconclusiveError(f"{name} is inconclusive after seconds={seconds:g}: {message}")
+
+
+def _missed(harness: Harness, comparison: Comparison, rarest: float | None) -> str | None:
+    if harness.deferred:
+        return (
+            f"It returns {harness.deferred}, so its work was not timed. Pass a function that "
+            "waits for the result."
+        )
+    if rarest and comparison.rarest > rarest:
+        return f"The rarest slow path that would have shown is {slow_path_in_reach(comparison)}."
+    return None
 
 
 def _distributions(comparison: Comparison) -> str:

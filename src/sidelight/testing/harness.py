@@ -1,9 +1,11 @@
 """Time a function on two classes of argument, so that only their values differ."""
 
+import inspect
 import math
 import sys
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
@@ -25,6 +27,8 @@ class Harness:
         self._function, self._makers = function, makers
         argument_bytes = max(_bytes_of(make()) for make in makers)
         self._batch_arguments = int(np.clip(_BATCH_BYTES // argument_bytes, 4, _BATCH_ARGUMENTS))
+        self.deferred = _deferred(function(_copied(makers[0]())))
+        """What the function returns in place of a result, if it leaves its work for later."""
         self._calls = 1
         trial = np.arange(_TRIAL_SAMPLES) % 2 == 1
         call_s = max(float(np.median(self.measure(trial))), _SAMPLE_S / _MOST_CALLS)
@@ -57,6 +61,14 @@ class Harness:
                     function(argument)
                 elapsed_ns.append(clock() - began)
         return elapsed_ns
+
+
+def _deferred(result: object) -> str | None:
+    if inspect.isawaitable(result) or inspect.isasyncgen(result):
+        return "something to await"
+    if inspect.isgenerator(result) or isinstance(result, map | filter):
+        return "a lazy iterator"
+    return "a future" if isinstance(result, Future) else None
 
 
 def _copied(value: Any) -> Any:

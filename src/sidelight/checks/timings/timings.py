@@ -4,9 +4,10 @@ import math
 
 import numpy as np
 
-from sidelight.checks.check import Check
+from sidelight.checks.check import Check, Control
+from sidelight.checks.rare_paths import leaks_by_outliers, slow_path_in_reach, whose_outliers
 from sidelight.files.durations import Durations
-from sidelight.findings import Finding, seconds
+from sidelight.findings import Coverage, Finding, NotProbed, seconds
 from sidelight.stats import Comparison, Plan, compare
 from sidelight.stats.order import order_pattern
 
@@ -34,21 +35,67 @@ def timings(durations: Durations, plan: Plan) -> Finding:
     return compared_durations(comparison, *durations.classes)
 
 
-def compared_durations(comparison: Comparison, a: str, b: str) -> Finding:
+def compared_durations(
+    comparison: Comparison, a: str, b: str, *, missed: str | None = None
+) -> Finding:
+    """`missed` is the harness's own reason to doubt that it timed the work, if it has one."""
     classes = ((a, comparison.a), (b, comparison.b))
+    names, order = (f'"{a}"', f'"{b}"'), order_pattern(comparison.is_b)
+    rare = leaks_by_outliers(comparison)
+    control = Control(False, missed) if missed else None
+    if comparison.verdict == "clear":
+        control = control or _control(comparison, names)
     return CHECK.compared(
         comparison,
-        _summary(comparison, a, b),
+        f"One class takes a rare path: {whose_outliers(comparison, names)}."
+        if rare
+        else _summary(comparison, a, b),
+        control=control,
+        coverage=_coverage(comparison, interleaved=order == "random"),
+        effect=seconds(abs(comparison.outliers.distance if rare else comparison.effect)),
         details={
             "classes": {
                 name: {"samples": len(taken), "median_s": float(np.median(taken))}
                 for name, taken in classes
             },
             "tests": comparison.tests,
-            "order": order_pattern(comparison.is_b),
+            "order": order,
+            "rarest_slow_path": comparison.rarest,
         },
         raw=comparison.raw(a, b),
     )
+
+
+def _control(comparison: Comparison, names: tuple[str, str]) -> Control:
+    """No outliers are left unexplained, and a planted shift shows in these very measurements."""
+    if comparison.outliers.suspect:
+        doubt = whose_outliers(comparison, names)
+        return Control(False, f"There may be a rare path: {doubt}. Take more samples to settle it.")
+    values, is_b = comparison.values, comparison.is_b
+    tick = float(np.diff(np.unique(values)).min())
+    least = max(comparison.min_effect.at(float(np.median(values))), comparison.detectable)
+    # In whole ticks, or the clock's grid would give it away; and not against the classes' own lean.
+    ticks = np.round(values / tick) + math.copysign(least // tick or 1, comparison.effect) * is_b
+    shifted = Comparison(
+        ticks, is_b, comparison.alpha, comparison.min_effect, looks=comparison.looks
+    )
+    planted = f"A shift of {seconds(least)}, added to {names[1]} as a control,"
+    if shifted.verdict == "leak":
+        return Control(True, f"{planted} was found.")
+    return Control(False, f"{planted} was not found. Take more samples, or use a finer clock.")
+
+
+def _coverage(comparison: Comparison, *, interleaved: bool) -> Coverage:
+    probed = ["shifts, spread and modes"]
+    gaps = {"other inputs": "only these two classes were measured"}
+    if comparison.rarest < 1:
+        probed.append(slow_path_in_reach(comparison))
+        gaps["rarer or smaller slow paths"] = f"{comparison.samples:,} samples would not show them"
+    else:
+        gaps["rare slow paths"] = f"{comparison.samples:,} samples are too few, at this noise"
+    if not interleaved:
+        gaps["a difference that drift cancels"] = "the classes were not in random order"
+    return Coverage(probed=probed, not_probed=[NotProbed(what=w, why=y) for w, y in gaps.items()])
 
 
 def order_warnings(finding: Finding) -> list[str]:
@@ -71,7 +118,8 @@ def _summary(comparison: Comparison, a: str, b: str) -> str:
         return f"{comparison.samples} samples are too few to show any difference."
     seen = f'No difference seen between "{a}" and "{b}"'
     if comparison.verdict == "clear":
-        return f"{seen}; a shift of {seconds(comparison.detectable)} would have shown."
+        shift = f"a shift of {seconds(comparison.detectable)}"
+        return f"{seen}; {shift} would have shown, as would {slow_path_in_reach(comparison)}."
     return (
         f"{seen}, but only a shift of {seconds(comparison.detectable)} would have shown. "
         "Take more samples, or raise the minimum effect."

@@ -8,7 +8,7 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from sidelight.findings import Finding, Result
 from sidelight.report.gate import Gate, unanswered
-from sidelight.report.wording import WHO, figures, named
+from sidelight.report.wording import WHO, figures, named, not_probed, probed
 from sidelight.text import printable
 
 _COUNTED = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}
@@ -49,6 +49,8 @@ def _explanation(finding: Finding) -> str:
     lines = [
         finding.summary,
         figures(finding) if finding.verdict != "skipped" else "",
+        probed(finding),
+        *not_probed(finding),
         f"Seen by {WHO[finding.observer]}." if finding.verdict == "leak" else "",
         f"Fix: {finding.fix}" if finding.fix else "",
     ]

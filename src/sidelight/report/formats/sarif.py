@@ -1,7 +1,7 @@
 """Results as SARIF 2.1.0, for code-scanning dashboards.
 
-Only leaks are results, since dashboards raise an alert for each result. Checks that gave no answer
-are notifications, and every verdict stands in the run's properties.
+Only leaks are results, since dashboards raise an alert for each result. Checks that gave no answer,
+or left something out, are notifications. Every verdict stands in the run's properties.
 """
 
 import json
@@ -13,7 +13,7 @@ from urllib.parse import quote
 from sidelight import __version__
 from sidelight.findings import Finding, Result, Target
 from sidelight.report.gate import Gate, rank
-from sidelight.report.wording import WHO, figures, named, question
+from sidelight.report.wording import WHO, figures, named, not_probed, question
 from sidelight.text import printable, shortened
 
 _SCHEMA = (
@@ -44,14 +44,18 @@ def render(results: Sequence[Result], gate: Gate) -> str:
             }
         ],
         "results": [_alert(target, f, gate) for target, f in found if f.verdict == "leak"],
-        "properties": {
-            "verdicts": [
-                {"target": target.name, "check": f.check, "verdict": f.verdict}
-                for target, f in found
-            ]
-        },
+        "properties": {"verdicts": [_verdict(target, finding) for target, finding in found]},
     }
     return json.dumps({"$schema": _SCHEMA, "version": "2.1.0", "runs": [run]}, indent=2)
+
+
+def _verdict(target: Target, finding: Finding) -> dict[str, Any]:
+    kept = {"check", "verdict", "coverage"}
+    return {"target": target.name, **finding.model_dump(mode="json", include=kept)}
+
+
+def _gaps(finding: Finding) -> str:
+    return "".join(f" {line}" for line in not_probed(finding))
 
 
 def _rule(finding: Finding) -> dict[str, Any]:
@@ -71,7 +75,7 @@ def _alert(target: Target, finding: Finding, gate: Gate) -> dict[str, Any]:
     alert = {
         "ruleId": finding.check,
         "level": _LEVELS[finding.severity],
-        "message": _message(f"{finding.summary} ({figures(finding)}){fix}"),
+        "message": _message(f"{finding.summary} ({figures(finding)}){_gaps(finding)}{fix}"),
         "locations": [_location(target)],
         "properties": finding.model_dump(mode="json", include=kept),
     }
@@ -88,10 +92,11 @@ def _alert(target: Target, finding: Finding, gate: Gate) -> dict[str, Any]:
 def _notifications(result: Result) -> Iterator[dict[str, Any]]:
     place = [_location(result.target)]
     for finding in result.findings:
-        if finding.verdict in ("inconclusive", "skipped"):
+        if finding.verdict != "leak" and (finding.verdict != "clear" or not_probed(finding)):
+            said = f"{finding.check} is {finding.verdict}: {finding.summary}{_gaps(finding)}"
             yield {
                 "level": "warning" if finding.verdict == "inconclusive" else "note",
-                "message": _message(f"{finding.check} is {finding.verdict}: {finding.summary}"),
+                "message": _message(said),
                 "associatedRule": {"id": finding.check},
                 "locations": place,
             }

@@ -7,7 +7,7 @@ from rich.text import Text
 from sidelight.findings import Finding, Result
 from sidelight.report.comparison import Change, Difference, Status
 from sidelight.report.gate import Gate
-from sidelight.report.wording import WHO, figures, named
+from sidelight.report.wording import WHO, figures, named, not_probed, probed
 from sidelight.text import printable
 
 _STYLES = {
@@ -33,6 +33,9 @@ def render(result: Result, gate: Gate | None = None) -> RenderableType:
         body = [plain(finding.summary)]
         if finding.verdict != "skipped":
             body.append(plain(figures(finding), "dim"))
+        if listed := probed(finding):
+            body.append(plain(listed, "dim"))
+        body += map(plain, not_probed(finding))
         if finding.fix:
             body.append(plain(f"Fix: {finding.fix}"))
         parts += _entry(finding.verdict, finding, body, gate.excuse(finding) if gate else "")
@@ -66,6 +69,7 @@ def _sides(change: Change) -> list[Text]:
         f"{side} {finding.verdict}. {finding.summary}" if finding else f"{side} not run."
         for side, finding in (("Before:", change.before), ("After: ", change.after))
     ]
+    lines += not_probed(change.after) if change.after else []
     lines.append(change.note)
     if change.status != "fixed" and change.finding.fix:
         lines.append(f"Fix: {change.finding.fix}")

@@ -80,6 +80,7 @@ def render(pairs: Iterable[Pair | tuple[Result, Result | None]], gate: Gate | No
         tally=[(status, counts[status]) for status in _ORDER if counts[status]],
         rows=rows,
         anchors={card: f"finding-{number}" for number, (_, card) in enumerate(rows, 1)},
+        partial=[card for _, card in rows if _is_partly_clear(card)],
         sections=sections,
         pictures_of=lambda finding: drawn[id(finding)],
         dates=sorted({time.date().isoformat() for r in results if (time := made_at(r))}),
@@ -107,6 +108,12 @@ def _card_of(change: Change) -> _Card:
     status = latest if change.status == "unanswered" else change.status
     sides = [("Before", change.before), ("After", change.after)]
     return _Card(status, change.finding, sides, change.note)
+
+
+def _is_partly_clear(card: _Card) -> bool:
+    latest = card.sides[-1][1]
+    coverage = latest.coverage if latest and latest.verdict == "clear" else None
+    return bool(coverage and coverage.not_probed)
 
 
 def _urgency(card: _Card) -> tuple[int, int]:
@@ -140,6 +147,7 @@ def _template() -> Template:
         "stored": _stored,
         "base64": lambda data: base64.b64encode(data).decode(),
         "figures": wording.figures,
+        "probed": wording.probed,
         "question": wording.question,
         "who": wording.WHO.get,
     }

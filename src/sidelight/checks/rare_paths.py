@@ -1,0 +1,31 @@
+"""How a finding speaks of rare paths, whichever check compared the two classes."""
+
+from collections.abc import Sequence
+
+from sidelight.findings import Quantity
+from sidelight.stats import Comparison
+
+
+def leaks_by_outliers(comparison: Comparison) -> bool:
+    """Whether a rare path, and not a shift, is what the comparison found."""
+    shifts = [p for test, p in comparison.tests.items() if "shift" in test]
+    p_value = comparison.tests.get("outliers", 1.0)
+    return p_value <= comparison.alpha and p_value < min(shifts)
+
+
+def whose_outliers(comparison: Comparison, classes: Sequence[str], unit: str = "s") -> str:
+    far = comparison.outliers
+    extreme, side = ("highest", "above") if far.distance > 0 else ("lowest", "below")
+    return (
+        f"{far.in_their_class:,} of the {far.count:,} {extreme} measurements, about "
+        f"{Quantity(value=abs(far.distance), unit=unit)} {side} the median, come from "
+        f"{classes[far.mostly_b]}"
+    )
+
+
+def slow_path_in_reach(comparison: Comparison, unit: str = "s") -> str:
+    """The rarest slow path that would have shown, as a noun phrase."""
+    size = Quantity(value=comparison.slow_path, unit=unit)
+    one_in = int(1 / comparison.rarest)
+    share = f"1 in {one_in:,}" if one_in > 1 else "nearly all"
+    return f"an extra {size} in {share} of one class's measurements"
