@@ -5,7 +5,7 @@ import json
 import os
 import platform
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
@@ -72,6 +72,12 @@ class Coverage(_Record):
 
     probed: list[str] = Field(default_factory=list)
     not_probed: list[NotProbed] = Field(default_factory=list)
+
+    @classmethod
+    def of(cls, probed: Iterable[str], not_probed: Mapping[str, str]) -> Self:
+        """`not_probed` leads from each thing left out to the reason."""
+        gaps = [NotProbed(what=what, why=why) for what, why in not_probed.items()]
+        return cls(probed=list(probed), not_probed=gaps)
 
 
 class Finding(_Record):

@@ -4,7 +4,9 @@ from pathlib import Path
 import pytest
 
 from sidelight.checks import registry
+from sidelight.checks.check import Control
 from sidelight.engines import ENGINES, recognise
+from sidelight.findings import Coverage, seconds
 
 DOCS = Path(__file__).parents[2] / "docs"
 HEADINGS = ["What leaks", "Who sees it", "How it is measured", "How to fix it", "What clear means"]
@@ -26,3 +28,16 @@ def test_every_engine_can_be_recognised_and_advises_only_on_checks_that_exist(en
     listing = {"data": [{"owned_by": engine.owned_by}]}
     assert recognise("", listing, None, lambda route: page) is engine
     assert set(engine.advice) <= set(registry.NAMES)
+
+
+def test_a_clear_needs_a_control_that_passed_and_a_coverage():
+    check, reach = registry.lookup("timings"), {"detectable": seconds(1)}
+    seen, coverage = Control(True, "A plant showed."), Coverage.of(["text"], {"tools": "refused"})
+    for lacking in ({}, {"control": seen}, {"coverage": coverage}):
+        with pytest.raises(TypeError, match="cannot be clear"):
+            check.finding("clear", "Nothing.", **reach, **lacking)
+    earned = check.finding("clear", "Nothing.", control=seen, coverage=coverage, **reach)
+    assert (earned.verdict, earned.details["control"]) == ("clear", "A plant showed.")
+    failed = Control(False, "Raise --effort.")
+    doubt = check.finding("clear", "Nothing.", control=failed, coverage=coverage, **reach)
+    assert (doubt.verdict, doubt.summary) == ("inconclusive", "Raise --effort.")

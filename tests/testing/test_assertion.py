@@ -63,6 +63,24 @@ def test_the_constant_time_sampler_passes():
     assert assert_constant_time(lambda x: sample_top_p(x, 0.9), *LOGITS, **PATIENT).samples
 
 
+def test_a_slow_path_on_one_argument_in_three_hundred_fails():
+    def work(number):
+        return sum(range(20_000 if number == 0 else 200))
+
+    with pytest.raises(AssertionError, match="not constant-time"):
+        assert_constant_time(work, lambda: 1, lambda: int(rng.random() > 1 / 300), **PATIENT)
+
+
+def test_a_rarer_path_than_time_allows_does_not_pass():
+    with pytest.raises(InconclusiveError):
+        assert_constant_time(len, *GUESSES, **(PATIENT | {"seconds": 0.05}), rarest=1e-9)
+
+
+def test_a_function_that_leaves_its_work_for_later_does_not_pass():
+    with pytest.raises(InconclusiveError, match="lazy iterator"):
+        assert_constant_time(lambda x: (b for b in x), *GUESSES, **(PATIENT | {"seconds": 0.2}))
+
+
 def test_a_slow_maker_is_not_a_leak():
     def slowly():
         return bytes(sorted(os.urandom(64)))

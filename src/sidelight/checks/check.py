@@ -8,6 +8,15 @@ from sidelight.engines import Engine
 from sidelight.findings import Coverage, Evidence, Finding, Observer, Quantity, Severity, Verdict
 from sidelight.stats import Comparison
 
+_WITHOUT_CONTROL_YET = (
+    "counters",
+    "token-length",
+    "speculation-bursts",
+    "prompt-cache",
+    "topic",
+    "draft-oracle",
+)
+
 
 @dataclass(frozen=True)
 class Control:
@@ -58,7 +67,8 @@ class Check:
 
         A `clear` must bring its coverage and its control, and is `inconclusive` if that failed.
         """
-        if verdict == "clear" and (control is not None or coverage is not None):
+        exempt = self.name in _WITHOUT_CONTROL_YET and control is None
+        if verdict == "clear" and not exempt:
             if control is None or coverage is None or (control.passed and not coverage.probed):
                 raise TypeError(f"{self.name} cannot be clear without its control and its coverage")
             if control.passed:

@@ -5,12 +5,16 @@ from collections.abc import Sequence
 from sidelight.findings import Quantity
 from sidelight.stats import Comparison
 
+_RARE_SHARE = 0.1
+
 
 def leaks_by_outliers(comparison: Comparison) -> bool:
     """Whether a rare path, and not a shift, is what the comparison found."""
     shifts = [p for test, p in comparison.tests.items() if "shift" in test]
     p_value = comparison.tests.get("outliers", 1.0)
-    return p_value <= comparison.alpha and p_value < min(shifts)
+    if p_value > comparison.alpha or p_value >= min(shifts):
+        return False
+    return comparison.outliers.count <= _RARE_SHARE * comparison.samples
 
 
 def whose_outliers(comparison: Comparison, classes: Sequence[str], unit: str = "s") -> str:

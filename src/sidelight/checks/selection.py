@@ -1,10 +1,12 @@
 """Which of an audit's checks to run, and to which of them --min-effect applies."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from sidelight.checks import registry
 from sidelight.errors import SidelightError
+from sidelight.findings import Finding
 from sidelight.stats import Plan
 
 
@@ -34,3 +36,14 @@ def min_effect_warnings(names: Sequence[str], plan: Plan) -> list[str]:
     unmoved = ", ".join(name for name in names if plan_for(name, names, plan) != plan)
     warning = f"--min-effect was not applied to {unmoved}: name one check to set its own."
     return [warning] if unmoved else []
+
+
+def until_interrupted(names: Sequence[str], run: Callable[[str], Finding]) -> list[Finding]:
+    """Each check's finding. Ctrl-C keeps those reached, and leaves the rest inconclusive."""
+    findings: list[Finding] = []
+    with suppress(KeyboardInterrupt):
+        for name in names:
+            findings.append(run(name))
+    summary = "Not finished: the audit was interrupted."
+    left = names[len(findings) :]
+    return findings + [registry.lookup(name).finding("inconclusive", summary) for name in left]

@@ -52,12 +52,15 @@ class Comparison:
     @cached_property
     def tests(self) -> dict[str, float]:
         """Each test's p-value, corrected for all the tests and all the looks."""
-        bulk = {
+        return self._bulk_tests | self._outlier_test
+
+    @property
+    def _bulk_tests(self) -> dict[str, float]:
+        return {
             test + view: self._corrected(p)
             for view, values in self._views.items()
             for test, p in ranks.p_values(values, self.is_b).items()
         }
-        return bulk | self._outlier_test
 
     def _corrected(self, p_value: float) -> float:
         return min(1.0, p_value * len(self._views) * self.looks)
@@ -145,8 +148,8 @@ class Comparison:
 class Extended(Comparison):
     """A comparison that was clear, and was then carried on only to meet rare paths.
 
-    Shifts stay judged as they were. A hundred times the samples would find the nanoseconds by
-    which any two inputs differ, far below the minimum effect that was asked for.
+    A shift below the minimum effect stays judged as it was: a hundred times the samples would find
+    the nanoseconds by which any two inputs differ.
     """
 
     settled: Comparison
@@ -158,7 +161,8 @@ class Extended(Comparison):
 
     @cached_property
     def tests(self) -> dict[str, float]:
-        return self.settled.tests | self._outlier_test
+        matters = abs(self.effect) >= self.min_effect.at(float(np.median(self.values)))
+        return (self._bulk_tests if matters else self.settled.tests) | self._outlier_test
 
     @cached_property
     def detectable(self) -> float:

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 
 import numpy as np
 
@@ -30,3 +31,33 @@ def fails(logits, p):
 def dies_in_a_child(logits, p):
     if "pytest" not in sys.modules:
         os._exit(1)
+
+
+def _padded(extra_s):
+    end = time.perf_counter() + 200e-6 + extra_s
+    while time.perf_counter() < end:
+        pass
+
+
+MARK = 0.123456
+
+
+def slow_on_one_row(logits, p):
+    _padded(1e-3 * np.any(logits[..., 0] == np.float32(MARK)))
+
+
+def fast_on_one_row(logits, p):
+    _padded(-150e-6 * np.any(logits[..., 0] == np.float32(MARK)))
+
+
+def slow_on_one_row_of_a_large_batch(logits, p):
+    _padded(1e-3 * (logits.ndim > 1 and len(logits) > 8 and np.float32(MARK) in logits[:, 0]))
+
+
+def leaks_in_batches(logits, p):
+    _padded(1e-7 * nucleus_sizes(logits, p).sum() if logits.ndim > 1 else 0)
+
+
+def takes_one_row(logits, p):
+    _padded(0)
+    return int(logits.argmax())

@@ -12,6 +12,7 @@ from sidelight.nucleus.samplers.sample_text import text_rows
 from sidelight.probes.library import UnavailableError, native
 from sidelight.sampling import nucleus_sizes
 from sidelight.stats import MinEffect, Plan
+from tests.checks.sampler.samplers import MARK
 
 USERS = "tests.checks.sampler.samplers"
 # An alarm by chance never comes at this alpha, and a real leak is far beyond it.
@@ -57,6 +58,49 @@ def test_sidelights_sampler_is_clear_to_within_one_percent(real_rows):
 def test_a_users_function_is_audited(made_rows):
     (finding,) = audit(f"{USERS}:loops_over_the_nucleus", made_rows, "sampler-timing")
     assert finding.verdict == "leak"
+
+
+@pytest.mark.parametrize(
+    ("name", "batch", "rare"),
+    [
+        ("slow_on_one_row", 1, True),
+        ("fast_on_one_row", 1, True),
+        ("slow_on_one_row_of_a_large_batch", 32, True),
+        ("leaks_in_batches", 4, False),
+    ],
+)
+def test_a_path_that_one_row_or_only_a_batch_takes_is_found(made_rows, name, batch, rare):
+    rows = made_rows.copy()
+    rows[123, 0] = MARK
+    plan = Plan(1e-9, 0, MinEffect(0.1, relative=True))
+    timing, fingerprint = audit(f"{USERS}:{name}", rows, plan=plan)
+    assert (timing.verdict, timing.details["batch_size"]) == ("leak", batch)
+    assert timing.details["rare_path"] or not rare
+    assert fingerprint.verdict != "clear"
+
+
+def test_a_clear_sampler_states_its_rarest_path_and_the_batches_it_never_saw(made_rows):
+    plan = Plan(1e-9, 0, MinEffect(0.1, relative=True))
+    (finding,) = audit(f"{USERS}:takes_one_row", made_rows, "sampler-timing", plan=plan)
+    assert finding.verdict == "clear"
+    assert "any one of the 400 rows" in finding.summary
+    assert {"batch size 4", "batch size 32"} <= {gap.what for gap in finding.coverage.not_probed}
+
+
+def test_a_run_that_cannot_meet_every_row_is_not_clear(made_rows):
+    plan = Plan(1e-3, 0, MinEffect(1.0))
+    (finding,) = audit(f"{USERS}:takes_one_row", made_rows, "sampler-timing", plan=plan, budget_s=0)
+    assert finding.verdict == "inconclusive"
+    assert "--seconds" in finding.summary
+
+
+def test_ctrl_c_keeps_the_verdicts_already_reached(made_rows, monkeypatch):
+    def interrupt(session, plan):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("sidelight.checks.sampler.nucleus_fingerprint.run", interrupt)
+    timing, fingerprint = audit(f"{USERS}:loops_over_the_nucleus", made_rows)
+    assert (timing.verdict, fingerprint.verdict) == ("leak", "inconclusive")
 
 
 def test_too_short_a_run_is_inconclusive(made_rows):
@@ -132,6 +176,7 @@ def test_the_command_takes_a_text_and_a_function(cli, tmp_path):
         (["--model", "./no-such-model"], 'cannot load the model "./no-such-model"'),
         (["--sampler", "vllm"], 'unknown sampler "vllm"'),
         (["--checks", "topic"], '"topic" is not a check here'),
+        (["--batch-sizes", "0,x"], "--batch-sizes takes"),
         (["--top-p", "1.5"], "--top-p must lie between"),
         (["--text", "missing.txt"], "missing.txt: No such file"),
     ],

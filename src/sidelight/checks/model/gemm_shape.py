@@ -3,8 +3,8 @@
 from statistics import median
 from typing import Any
 
-from sidelight.checks.check import Check
-from sidelight.findings import Finding, Quantity, Verdict
+from sidelight.checks.check import Check, Control
+from sidelight.findings import Coverage, Finding, Quantity, Verdict
 from sidelight.gemm.model_tracing import TracedModel
 from sidelight.gemm.search.inference import Inference, infer, long_gaps
 from sidelight.gemm.search.priors import Priors
@@ -51,6 +51,8 @@ def gemm_shape(
     return CHECK.finding(
         verdict,
         summary + " The products were replayed on NumPy's BLAS." * traced.replayed,
+        control=_control(inference),
+        coverage=_coverage(inference, traced),
         evidence="traced" if traced.trace.observer == "traced" else "simulated",
         effect=Quantity(value=inference.bits, unit="bits") if narrowed else None,
         detectable=Quantity(value=1, unit="product unlike the rest")
@@ -66,6 +68,23 @@ def gemm_shape(
             "best": ranked[0].products()[:_STORED_PRODUCTS] if ranked else [],
         },
     )
+
+
+def _control(inference: Inference) -> Control:
+    if not inference.bounds:
+        return Control(False, "The tracer saw no matrix product. Check --input and --python.")
+    return Control(True, f"The tracer saw {len(inference.bounds):,} matrix products in a pass.")
+
+
+def _coverage(inference: Inference, traced: TracedModel) -> Coverage:
+    gaps = {"other input shapes": "one was traced; give another with --input"}
+    if traced.hardened:
+        gaps["the time between tiles"] = "only loop counts were judged"
+    else:
+        gaps |= dict.fromkeys(inference.reading.not_covered, "the tracer counts no loops there")
+    if traced.rerouted:
+        gaps["oneDNN"] = "convolutions were sent through BLAS to be traced"
+    return Coverage.of(["loop counts of the matrix products that run in BLAS"], gaps)
 
 
 def _conclusion(

@@ -5,8 +5,8 @@ from contextlib import ExitStack
 from types import ModuleType
 
 from sidelight.checks import registry
-from sidelight.checks.sampler.session import Session
-from sidelight.checks.selection import plan_for, selected
+from sidelight.checks.sampler.session import BATCH_SIZES, Session
+from sidelight.checks.selection import plan_for, selected, until_interrupted
 from sidelight.findings import Finding, Result, Target
 from sidelight.nucleus.samplers.adapters import Rows, SamplerSpec
 from sidelight.nucleus.samplers.timing import Bench
@@ -25,14 +25,16 @@ def audit_sampler(
     model: str,
     budget_s: float = 20.0,
     checks: Sequence[str] | None = None,
+    batch_sizes: Sequence[int] = BATCH_SIZES,
 ) -> Result:
     names = selected(checks, CHECKS)
     with ExitStack() as children:
-        session = Session(
-            spec, Bench.of(spec.build(rows.shape[1]), rows), model, budget_s, children
-        )
+        bench = Bench.of(spec.build(rows.shape[1]), rows)
+        session = Session(spec, bench, model, budget_s, children, batch_sizes)
         shared = plan.share(len(names))
-        findings = [_run(CHECKS[name], session, plan_for(name, names, shared)) for name in names]
+        findings = until_interrupted(
+            names, lambda name: _run(CHECKS[name], session, plan_for(name, names, shared))
+        )
     return Result.of(
         Target(kind="sampler", name=spec.name),
         findings,

@@ -9,10 +9,10 @@ import numpy as np
 from numpy.random import Generator
 from scipy import special, stats
 
-from sidelight.checks.check import Check
+from sidelight.checks.check import Check, Control
 from sidelight.checks.sampler import sampler_timing
-from sidelight.checks.sampler.session import Session
-from sidelight.findings import Evidence, Finding, Quantity
+from sidelight.checks.sampler.session import SINGLE_ROWS, Session
+from sidelight.findings import Coverage, Evidence, Finding, Quantity
 from sidelight.nucleus.index.shard import Shard, Sizes
 from sidelight.nucleus.match import shape
 from sidelight.nucleus.match.calibration import Calibration, shipped_calibrations
@@ -56,7 +56,11 @@ def run(session: Session, plan: Plan) -> Finding:
     evidence: Evidence = "traced" if source.evidence == "traced" else "measured"
     used = {"model": session.model, "top_p": session.spec.top_p}
     calibration = next((c for c in shipped_calibrations() if not c.source.difference(used)), None)
-    return nucleus_fingerprint(session.bench.sizes, opened(), plan, calibration, evidence)
+    doubt = None
+    elsewhere = source.details.get("rare_path") or source.details.get("batch_size", 1) > 1
+    if source.verdict == "leak" and elsewhere:
+        doubt = f"{source.check} leaks in a way that this search does not use. Fix that first."
+    return nucleus_fingerprint(session.bench.sizes, opened(), plan, calibration, evidence, doubt)
 
 
 def _promise(finding: Finding) -> float:
@@ -72,8 +76,12 @@ def nucleus_fingerprint(
     plan: Plan,
     calibration: Calibration | None = None,
     evidence: Evidence = "measured",
+    doubt: str | None = None,
 ) -> Finding:
-    """Look for planted passages by what was observed, and simulate the share by length."""
+    """Look for planted passages by what was observed, and simulate the share by length.
+
+    `doubt` is another check's reason that this one cannot be clear.
+    """
     observed, sizes, observations = channel.name, channel.sizes, channel.observations
     if len(text_sizes) < _LEAST_TOKENS or len(sizes) < _LEAST_SAMPLES:
         return CHECK.skipped(
@@ -103,6 +111,7 @@ def nucleus_fingerprint(
     with scratch_shard(text_sizes) as text:
         planted = list(_plant(text, length, channel.observe, rng)) if channel.observe else []
         by_length = shares(text, observer, calibration, rng)
+        control = Control(False, doubt) if doubt else _control(text, text_sizes[:length])
 
     found = [place for passage in planted if (place := passage.found)]
     correlation, chance = stats.spearmanr(sizes, observations) if np.ptp(sizes) else (0, 1)
@@ -118,6 +127,11 @@ def nucleus_fingerprint(
         "leak" if leak else "clear" if detectable <= MIN_CORRELATION else "inconclusive",
         _summary(
             observed, len(found), len(planted), length, by_length, None if leak else detectable
+        ),
+        control=control,
+        coverage=Coverage.of(
+            [f"{observed.lower()}, on passages of {length:,} tokens"],
+            {"longer passages": "a weaker signal may identify them", **SINGLE_ROWS},
         ),
         evidence=evidence if found or (planted and not leak) else "simulated",
         p_value=max(tries * math.exp(min(p.log_chance for p in found)), 1e-300) if found else None,
@@ -143,6 +157,13 @@ def nucleus_fingerprint(
         },
         raw=raw | {"planted": traces},
     )
+
+
+def _control(text: Shard, opening: Sizes) -> Control:
+    places = shape.find([text], opening.astype(np.float64), edits=False)
+    if any(place.position == 0 for place in places):
+        return Control(True, "Given the true sizes of a passage, the search found it.")
+    return Control(False, "Not even its true sizes identify a passage here. Give another --text.")
 
 
 def _plant(text: Shard, length: int, observe: Observe, rng: Generator) -> Iterator[_Planted]:

@@ -8,10 +8,10 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from sidelight.checks.check import Check
+from sidelight.checks.check import Check, Control
 from sidelight.checks.sampler import sampler_timing
-from sidelight.checks.sampler.session import Session
-from sidelight.findings import Finding
+from sidelight.checks.sampler.session import SINGLE_ROWS, Session
+from sidelight.findings import Coverage, Finding
 from sidelight.nucleus.samplers.cache_observer import CacheObserver, observing
 from sidelight.nucleus.samplers.size_contrast import Channel, Contrast, contrast
 from sidelight.stats import MinEffect, Plan
@@ -53,6 +53,11 @@ def sampler_cache(
         counted.comparison,
         _summary(counted, observer.places[line]),
         unit="hits",
+        control=_control(counted),
+        coverage=Coverage.of(
+            [f"the most telling of the step's {len(observer.places)} busiest lines of code"],
+            {"data lines, and code that seldom runs": "sampler-trace covers them", **SINGLE_ROWS},
+        ),
         details={
             "rank_correlation": counted.correlation,
             "line": observer.places[line],
@@ -65,6 +70,16 @@ def sampler_cache(
         raw=counted.raw(),
     )
     return finding, counted.channel("Cache-hit counts", hits)
+
+
+def _control(counted: Contrast) -> Control:
+    if counted.comparison.outliers.suspect:
+        return Control(
+            False, "Odd hit counts lean to one nucleus size. sampler-trace can settle it."
+        )
+    if counted.median < 1:
+        return Control(False, "The observer seldom saw the line run. sampler-trace can settle it.")
+    return Control(True, f"The observer saw the line run {counted.median:.0f} times a step.")
 
 
 def _summary(counted: Contrast, place: str) -> str:

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sidelight.checks.check import Check
+from sidelight.checks.check import Check, Control
 from sidelight.checks.sampler import sampler_timing
-from sidelight.checks.sampler.session import Session
-from sidelight.findings import Finding, Quantity
+from sidelight.checks.sampler.session import SINGLE_ROWS, Session
+from sidelight.findings import Coverage, Finding, Quantity
 from sidelight.nucleus.samplers.divergence import Divergence, diverging
 from sidelight.nucleus.samplers.size_contrast import Channel
 from sidelight.nucleus.samplers.trace_observer import TraceObserver, tracing
@@ -30,12 +30,13 @@ CHECK = Check(
 _TRACED_STEPS = 100
 _ROWS = 12
 _LISTED = 20
+_LOGITS_AN_INSTRUCTION = 16
 
 
 def run(session: Session, plan: Plan) -> Finding:
     observer = session.children.enter_context(tracing(session.spec, session.rows_file))
     sizes = session.bench.sizes
-    finding, loop = sampler_trace(observer, sizes)
+    finding, loop = sampler_trace(observer, sizes, session.bench.rows.shape[1])
     if loop:
         channel = partial(counted_channel, observer, sizes, loop, _TRACED_STEPS)
         session.channels.append((finding, channel))
@@ -43,7 +44,7 @@ def run(session: Session, plan: Plan) -> Finding:
 
 
 def sampler_trace(
-    observer: TraceObserver, sizes: NDArray[np.int64]
+    observer: TraceObserver, sizes: NDArray[np.int64], vocabulary: int
 ) -> tuple[Finding, Instruction | None]:
     """Trace rows from the smallest nucleus to the largest, twice each. Nothing here is random.
 
@@ -59,9 +60,11 @@ def sampler_trace(
         "noisy_functions": _names(noisy),
     }
     raw = {"sizes": sizes[rows].tolist(), "instructions": [r.total() for r in runs[: len(rows)]]}
+    traced = [f"branches on {len(rows)} rows, from the smallest nucleus to the largest"]
     if not found:
         # Equal counts still leave a table indexed by the logits.
-        finding = _by_uses(observer.uses([rows[0], rows[-1]]), noisy, details)
+        control = _control(min(run.total() for run in runs), vocabulary)
+        finding = _by_uses(observer.uses([rows[0], rows[-1]]), noisy, details, control, traced)
         return finding.model_copy(update={"samples": len(runs), "raw": raw}), None
     lead = found[0]
     finding = CHECK.finding(
@@ -70,6 +73,7 @@ def sampler_trace(
         severity="medium" if lead.follows_size else "low",
         effect=Quantity(value=lead.spread, unit="instructions"),
         samples=len(runs),
+        coverage=Coverage.of(traced, SINGLE_ROWS),
         details=details,
         raw=raw | {"counts": lead.counts.tolist()},
     )
@@ -89,20 +93,37 @@ def spread_over(sizes: NDArray[np.int64], count: int) -> list[int]:
     return [int(row) for row in np.argsort(sizes, kind="stable")[ranks]]
 
 
-def _by_uses(uses: Uses, noisy: set[Function], details: dict[str, Any]) -> Finding:
+def _control(instructions: int, vocabulary: int) -> Control:
+    """A step must at least read every logit."""
+    seen = f"The trace holds {instructions:,} instructions a step for {vocabulary:,} logits"
+    if instructions * _LOGITS_AN_INSTRUCTION < vocabulary:
+        return Control(False, f"{seen}, so the work is done elsewhere. Use sampler-timing.")
+    return Control(True, f"{seen}.")
+
+
+def _by_uses(
+    uses: Uses, noisy: set[Function], details: dict[str, Any], control: Control, traced: list[str]
+) -> Finding:
+    unseen = dict(SINGLE_ROWS)
+    if uses.branches:
+        unseen[f"the other side of a branch on the logits in {min(uses.branches)}"] = (
+            "no traced row took it; sampler-timing runs every row"
+        )
+    coverage = Coverage.of([*traced, "addresses computed from the logits"], unseen)
+    found = partial(CHECK.finding, control=control, coverage=coverage)
     details = details | {
         "addresses_from_logits": _names(uses.addresses),
         "branches_on_logits": _names(uses.branches),
     }
     if uses.addresses:
         summary = f"{min(uses.addresses)} reads or writes at an address computed from the logits."
-        return CHECK.finding("leak", summary, severity="low", details=details)
+        return found("leak", summary, severity="low", details=details)
     # With debug information Memcheck names the source file, where Callgrind names the library.
     branching = {function.name for function in uses.branches}
     if hidden := {function for function in noisy if function.name in branching}:
         summary = f"{min(hidden)} branches on the logits, but also varies on the same logits."
-        return CHECK.finding("inconclusive", summary, details=details)
-    return CHECK.finding(
+        return found("inconclusive", summary, details=details)
+    return found(
         "clear",
         "Every instruction ran equally often on these rows, and no address depends on the logits.",
         detectable=Quantity(value=1, unit="instruction"),

@@ -7,7 +7,7 @@ import numpy as np
 from sidelight.checks.check import Check, Control
 from sidelight.checks.rare_paths import leaks_by_outliers, slow_path_in_reach, whose_outliers
 from sidelight.files.durations import Durations
-from sidelight.findings import Coverage, Finding, NotProbed, seconds
+from sidelight.findings import Coverage, Finding, seconds
 from sidelight.stats import Comparison, Plan, compare
 from sidelight.stats.order import order_pattern
 
@@ -95,7 +95,7 @@ def _coverage(comparison: Comparison, *, interleaved: bool) -> Coverage:
         gaps["rare slow paths"] = f"{comparison.samples:,} samples are too few, at this noise"
     if not interleaved:
         gaps["a difference that drift cancels"] = "the classes were not in random order"
-    return Coverage(probed=probed, not_probed=[NotProbed(what=w, why=y) for w, y in gaps.items()])
+    return Coverage.of(probed, gaps)
 
 
 def order_warnings(finding: Finding) -> list[str]:
@@ -118,8 +118,8 @@ def _summary(comparison: Comparison, a: str, b: str) -> str:
         return f"{comparison.samples} samples are too few to show any difference."
     seen = f'No difference seen between "{a}" and "{b}"'
     if comparison.verdict == "clear":
-        shift = f"a shift of {seconds(comparison.detectable)}"
-        return f"{seen}; {shift} would have shown, as would {slow_path_in_reach(comparison)}."
+        rare = f", as would {slow_path_in_reach(comparison)}" if comparison.rarest < 1 else ""
+        return f"{seen}; a shift of {seconds(comparison.detectable)} would have shown{rare}."
     return (
         f"{seen}, but only a shift of {seconds(comparison.detectable)} would have shown. "
         "Take more samples, or raise the minimum effect."

@@ -4,11 +4,14 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from sidelight.cli.audit.options import audit_command
+from sidelight.errors import SidelightError
 from sidelight.files.models import DEFAULT_MODEL, full_name
 
 if TYPE_CHECKING:
     from sidelight.findings import Result
     from sidelight.stats import Plan
+
+_LARGEST_BATCH = 512
 
 
 @audit_command
@@ -32,6 +35,9 @@ def command(
     seconds: Annotated[
         float, typer.Option(min=0, help="About the most time that a check spends measuring.")
     ] = 20.0,
+    batch_sizes: Annotated[
+        str, typer.Option(help="For sampler-timing: rows in a step, with commas. 1 always runs.")
+    ] = "1,4,32",
     *,
     plan: "Plan",
 ) -> "Result":
@@ -43,5 +49,22 @@ def command(
 
     spec = SamplerSpec(sampler, top_p, top_k)
     named = None if checks is None else selected(checks.split(","), CHECKS)
-    rows = text_rows(model, text)
-    return audit_sampler(spec, rows, plan, model=full_name(model), budget_s=seconds, checks=named)
+    batches = _batches(batch_sizes)
+    return audit_sampler(
+        spec,
+        text_rows(model, text),
+        plan,
+        model=full_name(model),
+        budget_s=seconds,
+        checks=named,
+        batch_sizes=batches,
+    )
+
+
+def _batches(text: str) -> list[int]:
+    sizes = [size.strip() for size in text.split(",")]
+    if not all(size.isdecimal() and 1 <= int(size[:9]) <= _LARGEST_BATCH for size in sizes):
+        raise SidelightError(
+            f"--batch-sizes takes numbers from 1 to {_LARGEST_BATCH}, as in 1,4,32"
+        )
+    return list(map(int, sizes))

@@ -4,7 +4,8 @@ import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Protocol
+from importlib.util import find_spec
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,16 +14,17 @@ from sidelight.errors import SidelightError
 from sidelight.files.models import load_named
 from sidelight.nucleus.samplers.llama_cpp import LlamaSampler
 from sidelight.nucleus.sizes.top_p import check_top_p
+from sidelight.probes.library import UnavailableError
 from sidelight.sampling import nucleus_sizes, sample_top_p
 
 Rows = NDArray[np.float32]
 
 
 class Sampler(Protocol):
-    """A whole sampling step, filter and draw, on one row of logits."""
+    """A whole sampling step, filter and draw, on one row of logits or on one batch of them."""
 
     def load(self, row: Rows) -> None:
-        """Put the row where `step` reads it. This is not timed."""
+        """Put the row, or the batch, where `step` reads it. This is not timed."""
 
     def step(self) -> object: ...
 
@@ -35,6 +37,8 @@ class SamplerSpec:
     name: str
     top_p: float = 0.9
     top_k: int = 0
+    batch: int = 1
+    """Rows in a step. A sampler that takes no such batch raises `UnavailableError` when built."""
 
     def __post_init__(self) -> None:
         check_top_p(self.top_p)
@@ -63,13 +67,22 @@ class _OnBuffer:
         return int(nucleus_sizes(np.partition(row, -k)[-k:], self._spec.top_p))
 
 
+def _buffer(spec: SamplerSpec, vocabulary: int) -> Rows:
+    return np.zeros((spec.batch, vocabulary) if spec.batch > 1 else vocabulary, dtype=np.float32)
+
+
+def _one_row_only(spec: SamplerSpec) -> None:
+    if spec.batch > 1:
+        raise UnavailableError("it samples one row at a time")
+
+
 def _transformers(spec: SamplerSpec, vocabulary: int) -> Sampler:
     import torch
     import transformers
 
     warpers = [transformers.TopKLogitsWarper(spec.top_k)] if spec.top_k else []
     warpers.append(transformers.TopPLogitsWarper(spec.top_p))
-    logits = torch.zeros(1, vocabulary)
+    logits = torch.zeros(spec.batch, vocabulary)
 
     def step() -> object:
         scores = logits
@@ -77,13 +90,14 @@ def _transformers(spec: SamplerSpec, vocabulary: int) -> Sampler:
             scores = warper(None, scores)
         return torch.multinomial(scores.softmax(-1), 1)
 
-    return _OnBuffer(spec, logits.numpy()[0], step)
+    return _OnBuffer(spec, logits.numpy(), step)
 
 
 def _transformers_2020(spec: SamplerSpec, vocabulary: int) -> Sampler:
     """The form that was attacked in 2020: list the tokens to remove, then loop over that list."""
     import torch
 
+    _one_row_only(spec)
     logits = torch.zeros(vocabulary)
 
     def step() -> object:
@@ -99,8 +113,13 @@ def _transformers_2020(spec: SamplerSpec, vocabulary: int) -> Sampler:
 
 
 def _sidelight(spec: SamplerSpec, vocabulary: int) -> Sampler:
-    logits = np.zeros(vocabulary, dtype=np.float32)
+    logits = _buffer(spec, vocabulary)
     return _OnBuffer(spec, logits, partial(sample_top_p, logits, spec.top_p, top_k=spec.top_k))
+
+
+def _llama_cpp(spec: SamplerSpec, vocabulary: int) -> Sampler:
+    _one_row_only(spec)
+    return LlamaSampler(vocabulary, spec.top_p, spec.top_k)
 
 
 def _users(spec: SamplerSpec, vocabulary: int) -> Sampler:
@@ -114,31 +133,42 @@ def _users(spec: SamplerSpec, vocabulary: int) -> Sampler:
         settings = [spec.top_p]
     except TypeError:
         settings = []
-    array = np.zeros(vocabulary, dtype=np.float32)
+    array = _buffer(spec, vocabulary)
     failures: dict[str, str] = {}
     for logits in _forms(array):
         array[:] = np.linspace(0, 10, vocabulary)
         try:
-            function(logits, *settings)
+            _check_answer(function(logits, *settings), spec.batch)
         except Exception as error:  # the user's code may raise anything
             failures.setdefault(type(logits).__name__, f"{type(error).__name__}: {error}"[:200])
         else:
             return _OnBuffer(spec, array, partial(function, logits, *settings))
     causes = "; ".join(f"on a {form}, {cause}" for form, cause in failures.items())
+    if spec.batch > 1:
+        raise UnavailableError(f"it takes no batch: {next(iter(failures.values()))}")
     raise SidelightError(f"{spec.name} must take (logits, p), but it failed: {causes}")
+
+
+def _check_answer(answer: Any, batch: int) -> None:
+    """One token for a whole batch means that the function took it for a single row."""
+    if batch > 1 and (isinstance(answer, int) or getattr(answer, "ndim", 1) == 0):
+        raise ValueError(f"one answer for {batch} rows")
 
 
 def _forms(array: Rows) -> Iterator[object]:
     yield array
-    import torch  # only now: under Valgrind, this import takes most of a run
+    if find_spec("torch"):
+        import torch  # only now: under Valgrind, this import takes most of a run
 
-    tensor = torch.from_numpy(array)
-    yield from (tensor, tensor[None], array[None])
+        tensor = torch.from_numpy(array)
+        yield tensor
+        if array.ndim == 1:
+            yield from (tensor[None], array[None])
 
 
 _BUILT_IN: dict[str, Callable[[SamplerSpec, int], Sampler]] = {
     "hf": _transformers,
     "hf-2020": _transformers_2020,
-    "llama-cpp": lambda spec, vocabulary: LlamaSampler(vocabulary, spec.top_p, spec.top_k),
+    "llama-cpp": _llama_cpp,
     "sidelight": _sidelight,
 }

@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy import stats
 
-from sidelight.stats import Comparison, Plan, compare_live
+from sidelight.stats import Comparison, Plan
+from sidelight.stats.live import compare_until_rare
 from sidelight.terminal import progress
 
 Observe = Callable[[ArrayLike], NDArray[np.float64]]
@@ -59,7 +60,13 @@ def rank_correlation(first: NDArray[Any], second: NDArray[Any]) -> float:
 
 
 def contrast(
-    observe: Observe, sizes: NDArray[np.int64], plan: Plan, rng: np.random.Generator, most: float
+    observe: Observe,
+    sizes: NDArray[np.int64],
+    plan: Plan,
+    rng: np.random.Generator,
+    most: float,
+    *,
+    batch: int = 1,
 ) -> Contrast:
     """Observe about `most` rows at most, drawn from the smaller and larger halves of the sizes."""
     is_large = sizes > min(np.median(sizes), sizes.max() - 1)
@@ -78,7 +85,9 @@ def contrast(
         return np.concatenate(values)
 
     most_samples = int(np.clip(most, _FEWEST_SAMPLES, _MOST_SAMPLES))
-    comparison = compare_live(
-        measure, plan=plan, first_look=_FIRST_LOOK, max_samples=most_samples, rng=rng
+    first = max(_FIRST_LOOK // batch, _FEWEST_SAMPLES)
+    # Paths that some rows always take are left to `odd_inputs`, which needs far fewer steps.
+    comparison = compare_until_rare(
+        measure, plan=plan, first_look=first, max_samples=most_samples, rarest=1, rng=rng
     )
     return Contrast(comparison, sizes[drawn])

@@ -1,0 +1,92 @@
+"""Find the few inputs on which a sampler takes another path, however they relate to the size.
+
+Every input is run once. Noise seldom strikes the same input twice, so the most extreme are run
+again, and again, until one is left. Fresh measurements of it against the rest then decide.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sidelight.nucleus.samplers.size_contrast import Observe
+from sidelight.stats import Comparison, MinEffect, Plan, compare_live, ranks
+
+_KEPT_SHARE = 1 / 8
+_FEWEST_KEPT = 8
+_FINAL_RUNS = 5
+_FIRST_LOOK, _MOST_SAMPLES = 64, 512
+_LEAST_PATH = MinEffect(0.1, relative=True)
+"""Among thousands of inputs, the most extreme may well differ by less than this from the rest."""
+_ENOUGH = MinEffect(0.5, relative=True)
+
+
+@dataclass(frozen=True)
+class OddInput:
+    index: int
+    comparison: Comparison
+    """Other inputs against this one."""
+    reach: float
+    """The least extra time on any one input that would have been found, nine times in ten."""
+
+    @property
+    def is_leak(self) -> bool:
+        least = _LEAST_PATH.at(float(np.median(self.comparison.a)))
+        return self.comparison.verdict == "leak" and abs(self.comparison.effect) >= least
+
+
+def odd_inputs(
+    observe: Observe, count: int, plan: Plan, rng: np.random.Generator
+) -> list[OddInput]:
+    """The slowest of `count` inputs and then the fastest, each compared with the others."""
+    order = rng.permutation(count)
+    swept = _levelled(observe(order))
+    judged = Plan(plan.alpha / 2, plan.seed, _ENOUGH)
+    found = []
+    for sign in (1, -1):
+        index, margin = _most_extreme(observe, order, sign * swept, sign, rng)
+        comparison = _against_the_rest(observe, index, count, judged, rng)
+        least = _LEAST_PATH.at(float(np.median(comparison.a)))
+        found.append(OddInput(index, comparison, max(margin, comparison.detectable, least)))
+    return found
+
+
+def _levelled(values: NDArray[np.float64]) -> NDArray[np.float64]:
+    return ranks.without_drift(values) if len(values) >= 2 * ranks.DRIFT_WINDOW else values
+
+
+def _most_extreme(
+    observe: Observe,
+    inputs: NDArray[np.intp],
+    scores: NDArray[np.float64],
+    sign: int,
+    rng: np.random.Generator,
+) -> tuple[int, float]:
+    """The last input left, and how far one had to stand out to pass every round."""
+    margin = 0.0
+    while True:
+        final = len(inputs) <= _FEWEST_KEPT
+        kept = 1 if final else max(math.ceil(len(inputs) * _KEPT_SHARE), _FEWEST_KEPT)
+        best = np.argsort(-scores)[:kept]
+        margin = max(margin, float(scores[best[-1]] - np.quantile(scores, 0.03)))
+        inputs = inputs[best]
+        if final:
+            return int(inputs[0]), margin
+        runs = np.empty((_FINAL_RUNS if kept == _FEWEST_KEPT else 2, kept))
+        for run in runs:
+            shuffled = rng.permutation(kept)
+            run[shuffled] = observe(inputs[shuffled])
+        scores = sign * runs.min(axis=0)  # noise only adds time
+
+
+def _against_the_rest(
+    observe: Observe, index: int, count: int, plan: Plan, rng: np.random.Generator
+) -> Comparison:
+    def measure(labels: NDArray[np.bool_]) -> NDArray[np.float64]:
+        others = (index + rng.integers(1, count, len(labels))) % count
+        return observe(np.where(labels, index, others))
+
+    return compare_live(
+        measure, plan=plan, first_look=_FIRST_LOOK, max_samples=_MOST_SAMPLES, rng=rng
+    )
