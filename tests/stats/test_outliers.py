@@ -57,3 +57,13 @@ def test_a_live_comparison_goes_on_until_it_could_have_met_a_rare_path(share, ve
     )
     assert found.verdict == verdict
     assert share or found.rarest <= 0.001
+
+
+def test_slightly_more_noise_in_one_class_is_no_rare_path():
+    rng = np.random.default_rng(0)
+    is_b = rng.random(400_000) < 0.5
+    paused = rng.random(len(is_b)) < np.where(is_b, 0.033, 0.03)
+    found = compare(
+        *(rng.normal(1, 0.01, len(is_b))[side] + paused[side] for side in (~is_b, is_b))
+    )
+    assert (found.tests["outliers"] > 0.001, found.outliers.suspect) == (True, False)

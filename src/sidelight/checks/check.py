@@ -54,19 +54,13 @@ class Check:
         instead = " Or put `sidelight proxy` in front." if proxy else ""
         return f"On {engine.title}, {engine.advice[self.name]}.{instead}{caveat}"
 
-    def finding(
-        self,
-        verdict: Verdict,
-        summary: str,
-        *,
-        control: Control | None = None,
-        coverage: Coverage | None = None,
-        **fields: Any,
-    ) -> Finding:
+    def finding(self, verdict: Verdict, summary: str, **fields: Any) -> Finding:
         """A finding of this check. Only a leak has a severity above `info`, and a fix.
 
-        A `clear` must bring its coverage and its control, and is `inconclusive` if that failed.
+        A `clear` must bring `coverage=` and `control=`, and is `inconclusive` if that failed.
         """
+        control: Control | None = fields.pop("control", None)
+        coverage: Coverage | None = fields.pop("coverage", None)
         exempt = self.name in _WITHOUT_CONTROL_YET and control is None
         if verdict == "clear" and not exempt:
             if control is None or coverage is None or (control.passed and not coverage.probed):
@@ -89,7 +83,7 @@ class Check:
         self, comparison: Comparison, summary: str, *, unit: str = "s", **fields: Any
     ) -> Finding:
         """The finding that takes its verdict, figures and samples from one comparison."""
-        figures = {
+        figures: dict[str, Any] = {
             "p_value": comparison.p_value,
             "effect": Quantity(value=abs(comparison.effect), unit=unit),
             "detectable": Quantity(value=comparison.detectable, unit=unit)

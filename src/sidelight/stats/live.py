@@ -16,6 +16,7 @@ from sidelight.stats.ranks import Labels
 T = TypeVar("T")
 
 NEAR_MISS = 0.02
+_RARE_PATHS_MET = 64
 
 
 def looks_up_to(first: int, most: int) -> list[int]:
@@ -87,12 +88,16 @@ def compare_until_rare(
     first_look: int,
     max_samples: int,
     rarest: float,
-    seconds: float = math.inf,
+    seconds: float | None = None,
     rng: np.random.Generator | None = None,
     clock: Callable[[], float] = time.monotonic,
 ) -> Comparison:
     """`compare_live`, which goes on after a `clear` until a slow path as rare as `rarest` would
-    have shown, if `seconds` allow. Suspect outliers earn up to four times `max_samples`."""
+    have shown. Suspect outliers earn up to four times `max_samples`.
+
+    Given `seconds`, it gives up on `rarest` when they are spent, or when the run would have met
+    many such paths and only the machine's own outliers hide them.
+    """
     looks = [*looks_up_to(first_look, max_samples), 2 * max_samples, 4 * max_samples]
     began, settled = clock(), None
     taken = _at_each_look(measure, plan, looks, rng)
@@ -103,7 +108,10 @@ def compare_until_rare(
             break
         if settled or spent or is_settled(found):
             settled = settled or found
-            late = (clock() - began) * following / found.samples > seconds
+            late = seconds is not None and (
+                (clock() - began) * following / found.samples > seconds
+                or found.samples * rarest >= _RARE_PATHS_MET
+            )
             if not found.outliers.suspect and (spent or late or found.rarest <= rarest):
                 break
     return found

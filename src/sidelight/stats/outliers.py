@@ -15,6 +15,8 @@ from scipy import special
 from sidelight.stats.ranks import OUTLIER_WEIGHT, POWER, Labels, Values
 
 _FAR_OUT = 3  # interquartile ranges, as Tukey has it
+_LOPSIDED = 1.5
+"""One class's rate of outliers over the other's. Any two inputs differ a little in their noise."""
 _SUSPECT_ODDS = 50
 _SUSPECT_CHANCE = 1 / 32
 
@@ -91,11 +93,12 @@ def _log_chance(count: ArrayLike, in_b: ArrayLike, n: int, n_b: int) -> Values:
 
 
 def _log_odds(count: ArrayLike, in_b: ArrayLike, n: int, n_b: int) -> Values:
-    """The other account is a coin of any bias, under Jeffreys's prior."""
+    """The other account is a coin of any bias, under Jeffreys's prior. 0 unless lopsided."""
     count, in_b = np.asarray(count), np.asarray(in_b)
     biased = special.betaln(in_b + 0.5, count - in_b + 0.5) - math.log(math.pi)
-    odds: Values = biased - _log_chance(count, in_b, n, n_b)
-    return odds
+    rates = np.array([in_b / n_b, (count - in_b) / (n - n_b)])
+    lopsided = rates.max(axis=0) >= _LOPSIDED * rates.min(axis=0)
+    return np.where(lopsided, biased - _log_chance(count, in_b, n, n_b), 0.0)
 
 
 def rarest_share(

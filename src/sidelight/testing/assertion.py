@@ -75,7 +75,7 @@ def assert_constant_time(
         first_look=_FIRST_LOOK,
         max_samples=int(min(affordable, _MOST_SAMPLES * (_ASKED_FACTOR if rarest else 1))),
         rarest=rarest or _RAREST,
-        seconds=math.inf if rarest else seconds,
+        seconds=None if rarest else seconds,
     )
     missed = _missed(harness, comparison, rarest)
     finding = compared_durations(comparison, "make_a", "make_b", missed=missed)

@@ -42,6 +42,7 @@ def test_only_leaks_raise_alerts_and_nothing_else_is_lost():
     assert alerts == {"prompt-cache": "error", "counters": "note"}
     notes = [n["message"]["text"] for n in run["invocations"][0]["toolExecutionNotifications"]]
     assert [note.split(":")[0] for note in notes] == [
+        "topic is clear",  # it does not say what it probed
         "token-length is inconclusive",
         "draft-oracle is skipped",
         "Mind the gap.",
