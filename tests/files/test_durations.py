@@ -1,11 +1,14 @@
 import contextlib
+import io
+import json
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from sidelight.errors import SidelightError
-from sidelight.files.durations import read_durations
+from sidelight.files.durations import Choice, read_durations
 
 CLEAN = "class,seconds\nhit,0.25\nmiss,1.5\nhit,0.125\n"
 SAVED = {
@@ -45,3 +48,88 @@ def test_a_point_that_may_mark_thousands_is_refused_unless_every_value_has_decim
         read_durations(path)
     path.write_text("class;ms\na;2.824\nb;261.000\n")
     assert read_durations(path).seconds.tolist() == pytest.approx([2.824e-3, 0.261])
+
+
+rng = np.random.default_rng(0)
+MISS = rng.permutation(40) < 20
+MS = rng.integers(95, 105, 40) + 20 * MISS
+NAMES = np.where(MISS, "miss", "hit")
+BY_CLASS = {"hit": (MS[~MISS] / 1e3).tolist(), "miss": (MS[MISS] / 1e3).tolist()}
+PAIRS = list(zip(*BY_CLASS.values(), strict=True))
+RECORDS = [{"label": str(c), "latencyMs": int(t)} for c, t in zip(NAMES, MS, strict=True)]
+
+
+def table(header, row):
+    rows = (
+        row.format(i=i, c=c, ms=t, s=t / 1e3, at=1_700_000_000_000 + 250 * i, x=rng.normal(50))
+        for i, (c, t) in enumerate(zip(NAMES, MS, strict=True))
+    )
+    return "\n".join([header, *rows]).encode()
+
+
+def saved(save, *arrays, **options):
+    save(file := io.BytesIO(), *arrays, **options)
+    return file.getvalue()
+
+
+LAYOUTS = {
+    "hyperfine": json.dumps({"results": [{"command": c, "times": t} for c, t in BY_CLASS.items()]}),
+    "JMeter": table("timeStamp,elapsed,label,success,Latency,Connect", "{at},{ms},{c},true,9,1"),
+    "tlsfuzzer": "hit,miss\n" + "".join(f"{a:.9e},{b:.9e}\n" for a, b in PAIRS),
+    "pandas, wide": ",hit,miss\n" + "".join(f"{i},{a},{b}\n" for i, (a, b) in enumerate(PAIRS)),
+    "pandas, timedelta": table(",class,took", "{i},{c},0 days 00:00:{s:09.6f}"),
+    "pandas, melted": table(",variable,value", "{i},{c},{s}"),
+    "pandas, records": json.dumps(RECORDS),
+    "JSON lines": "\n".join(map(json.dumps, RECORDS)),
+    "savetxt": saved(np.savetxt, np.c_[MISS, MS / 1e3], header="class seconds"),
+    "savetxt, bare": saved(np.savetxt, np.c_[MISS, MS / 1e3]),
+    "save": saved(np.save, np.array(PAIRS)),
+    "savez": saved(np.savez, **BY_CLASS),
+    "write.table": table('"class" "seconds"', '"{i}" "{c}" {s}'),
+    "write.csv": table('"","cache","time"', '"{i}","{c}","{s} secs"'),
+    "beside a rate": table("class,ttft,tokens/s", "{c},{s},{x}"),
+    "beside another rate": table("class,first_token_s,tokens_per_second", "{c},{s},{x}"),
+    "beside timestamps": table("timestamp_ms,class,latency", "{at},{c},{s}"),
+    "beside a clock": table("sent_s,class,latency", "{i}.5,{c},{s}"),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_each_tools_layout_gives_the_same_durations(tmp_path, layout):
+    content = LAYOUTS[layout]
+    (path := tmp_path / "runs").write_bytes(content.encode() if type(content) is str else content)
+    found = read_durations(path)
+    classes = sorted(found.seconds[found.is_second == side].tolist() for side in (False, True))
+    assert np.array(classes) == pytest.approx(np.array(list(BY_CLASS.values())))
+
+
+@pytest.mark.parametrize(
+    ("header", "row", "cause", "choice"),
+    [
+        ("class,ttft,total_ms", "{c},{s},{x}", "--time-column", Choice(None, ("TTFT",))),
+        ("class,t1,budget_ms", "{c},{s},{x}", "--time-column", Choice(None, ("t1",))),
+        ("class,t1,tok/s", "{c},{s},{x}", "is a rate", Choice(None, ("t1",))),
+        ("class,latency", "{c},{ms}", "--time-unit", Choice(unit="ms")),
+        ("hit,label,ms", "{c},{c},{ms}", "--class-column", Choice("hit")),
+        ("", "{at},{ms},{c},ok", "--time-column", Choice("3", ("2",), "ms")),
+    ],
+)
+def test_a_doubtful_column_is_refused_until_it_is_named(tmp_path, header, row, cause, choice):
+    (path := tmp_path / "runs").write_bytes(table(header, row))
+    with pytest.raises(SidelightError, match=cause):
+        read_durations(path)
+    assert read_durations(path, choice).seconds == pytest.approx(MS / 1e3)
+
+
+@pytest.mark.parametrize("header", ["ttft_ms,total_ms", "latency,tokens/s", "a,b,c"])
+def test_columns_of_two_quantities_are_not_taken_for_two_classes(tmp_path, header):
+    (path := tmp_path / "runs").write_bytes(table(header, "{ms}" + ",{x}" * header.count(",")))
+    with pytest.raises(SidelightError, match="for each of two classes"):
+        read_durations(path)
+
+
+@given(body=st.text('ab,; #"\n01.[]{}:', max_size=60))
+def test_any_file_is_read_or_refused_with_a_message(tmp_path_factory, body):
+    (path := tmp_path_factory.getbasetemp() / "any").write_text(body)
+    with contextlib.suppress(SidelightError):
+        assert set(read_durations(path).is_second) == {False, True}

@@ -19,6 +19,7 @@ _SAFE_IN = {
     "audit endpoint": {"model", "max-requests", "timeout", "effort", "api", "identify"}
     | {"api-key-env", "other-key-env", "rate", "primes"},
     "proxy": {"profile", "workers", "max-streams", "timeout", "idle-timeout", "shutdown-timeout"},
+    "audit timings": {"class-column", "time-column", "time-unit"},
     "audit capture": {"classes-from-folders"},
     "audit model": {"input", "passes", "top", "harden", "budget", "simulate", "noise"},
     "architecture infer": {"input", "outputs", "passes", "top", "simulate", "noise"},

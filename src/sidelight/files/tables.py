@@ -11,7 +11,8 @@ from sidelight.errors import SidelightError
 from sidelight.files.disk import MIB, read_text
 
 _SEPARATORS = ",;\t| "
-_HEADER_WITHIN_LINES = 50
+HEADER_WITHIN_LINES = 50
+_ROWS_JUDGED = 20
 
 
 @dataclass(frozen=True)
@@ -29,33 +30,49 @@ def read_table(
     text = read_text(path, limit_bytes=limit_bytes)
     if not text.strip():
         raise SidelightError(f"{path}: the file is empty; it needs {wanted}")
-    csv.field_size_limit(max(csv.field_size_limit(), limit_bytes))
-    lines = io.StringIO(text)
-    for number, line in enumerate(islice(lines, _HEADER_WITHIN_LINES), start=1):
+    if table := find_table(path, text, is_header):
+        return table
+    raise SidelightError(
+        f"{path}: no header in the first {HEADER_WITHIN_LINES} lines; it needs {wanted}"
+    )
+
+
+def find_table(path: Path, text: str, is_header: Callable[[list[str]], bool]) -> Table | None:
+    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
+    for number, line in enumerate(islice(io.StringIO(text), HEADER_WITHIN_LINES), start=1):
         for separator in _SEPARATORS:
             cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
-            header = _names(cells)
-            if is_header(header):
-                return Table(header, _rows(path, lines, number, separator, header))
-    raise SidelightError(
-        f"{path}: no header in the first {_HEADER_WITHIN_LINES} lines; it needs {wanted}"
-    )
+            if is_header(_names(cells)):
+                return table_at(path, text, number, separator, cells)
+    return None
+
+
+def table_at(path: Path, text: str, header_line: int, separator: str, names: list[str]) -> Table:
+    """The rows below a line. R's `write.table` numbers its rows in a column that has no name."""
+
+    def rows() -> Iterator[tuple[int, list[str]]]:
+        lines = islice(io.StringIO(text), header_line, None)
+        reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+        # Files joined end to end repeat their header.
+        kept = (cells for cells in reader if "".join(cells).strip() and _names(cells) != header)
+        return ((header_line + reader.line_num, cells) for cells in kept)
+
+    header = _names(names)
+    first = [cells for _, cells in islice(rows(), _ROWS_JUDGED)]
+    numbers = {c[0] for c in first if len(c) == len(header) + 1 and c[0].isdecimal() and c[-1]}
+    skipped = int(len(numbers) == len(first) > 2)
+    return Table(header, _fitted(path, rows(), skipped, separator, len(header)))
 
 
 def _names(cells: list[str]) -> list[str]:
     return [cell.strip().lower() for cell in cells]
 
 
-def _rows(
-    path: Path, lines: Iterator[str], header_line: int, separator: str, header: list[str]
+def _fitted(
+    path: Path, rows: Iterator[tuple[int, list[str]]], skipped: int, separator: str, width: int
 ) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-    width = len(header)
-    for cells in reader:
-        line = header_line + reader.line_num
-        # Files joined end to end repeat their header.
-        if not "".join(cells).strip() or _names(cells) == header:
-            continue
+    for line, row in rows:
+        cells = row[skipped:]
         if "".join(cells[width:]).strip():
             raise SidelightError(
                 f"{path} line {line}: {len(cells)} cells under {width} columns; "

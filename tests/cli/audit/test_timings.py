@@ -37,6 +37,13 @@ def test_a_leak_says_which_class_is_faster_and_by_how_much(cli, tmp_path):
     assert finding["summary"].startswith('"hit" is')
 
 
+def test_the_columns_that_were_used_are_named(cli, tmp_path):
+    (file := tmp_path / "runs.csv").write_text("arm,wait,size\na,1,7\nb,2,8\n")
+    run = cli("audit", "timings", file, "--class-column", "arm", "--time-column", "wait")
+    assert 'the column "wait", by "arm"' in run.stdout
+    assert "seconds were assumed" in run.stdout
+
+
 def test_only_classes_measured_in_blocks_get_the_drift_warning(cli, tmp_path):
     assert "drift" in cli("audit", "timings", write_runs(tmp_path / "a.csv", shuffled=False)).stdout
     assert "drift" not in cli("audit", "timings", write_runs(tmp_path / "b.csv")).stdout

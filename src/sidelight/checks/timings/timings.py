@@ -21,6 +21,7 @@ CHECK = Check(
 )
 
 _ORDER_WARNINGS = {
+    "unknown": "The file records no order between the classes, so drift could explain the result.",
     "blocks": "The classes were not interleaved, so drift over time could explain the result.",
     "alternating": "The classes take strict turns and were not interleaved at random, so periodic "
     "drift or the effect of going first could explain the result.",
@@ -32,15 +33,26 @@ def timings(durations: Durations, plan: Plan) -> Finding:
     comparison = compare(
         values[~is_b], values[is_b], alpha=plan.alpha, min_effect=plan.min_effect, order=is_b
     )
-    return compared_durations(comparison, *durations.classes)
+    times = " and ".join(f'"{name}"' for name in durations.time_columns)
+    if durations.class_column is None:
+        read, order = f"the columns {times}", "unknown"
+    else:
+        read, order = f'the column {times}, by "{durations.class_column}"', None
+    return compared_durations(comparison, *durations.classes, read=read, order=order)
 
 
 def compared_durations(
-    comparison: Comparison, a: str, b: str, *, missed: str | None = None
+    comparison: Comparison,
+    a: str,
+    b: str,
+    *,
+    read: str = "calls in this process",
+    order: str | None = None,
+    missed: str | None = None,
 ) -> Finding:
     """`missed` is the harness's own reason to doubt that it timed the work, if it has one."""
     classes = ((a, comparison.a), (b, comparison.b))
-    names, order = (f'"{a}"', f'"{b}"'), order_pattern(comparison.is_b)
+    names, order = (f'"{a}"', f'"{b}"'), order or order_pattern(comparison.is_b)
     rare = leaks_by_outliers(comparison)
     control = Control(False, missed) if missed else None
     if comparison.verdict == "clear":
@@ -51,7 +63,7 @@ def compared_durations(
         if rare
         else _summary(comparison, a, b),
         control=control,
-        coverage=_coverage(comparison, interleaved=order == "random"),
+        coverage=_coverage(comparison, read, interleaved=order == "random"),
         effect=seconds(abs(comparison.outliers.distance if rare else comparison.effect)),
         details={
             "classes": {
@@ -85,8 +97,8 @@ def _control(comparison: Comparison, names: tuple[str, str]) -> Control:
     return Control(False, f"{planted} was not found. Take more samples, or use a finer clock.")
 
 
-def _coverage(comparison: Comparison, *, interleaved: bool) -> Coverage:
-    probed = ["shifts, spread and modes"]
+def _coverage(comparison: Comparison, read: str, *, interleaved: bool) -> Coverage:
+    probed = [read, "shifts, spread and modes"]
     gaps = {"other inputs": "only these two classes were measured"}
     if comparison.rarest < 1:
         probed.append(slow_path_in_reach(comparison))
@@ -94,7 +106,7 @@ def _coverage(comparison: Comparison, *, interleaved: bool) -> Coverage:
     else:
         gaps["rare slow paths"] = f"{comparison.samples:,} samples are too few, at this noise"
     if not interleaved:
-        gaps["a difference that drift cancels"] = "the classes were not in random order"
+        gaps["a difference that drift cancels"] = "the classes are not known to be in random order"
     return Coverage.of(probed, gaps)
 
 

@@ -1,5 +1,5 @@
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -12,15 +12,35 @@ if TYPE_CHECKING:
 
 @audit_command
 def command(
-    file: Annotated[Path, typer.Argument(help="CSV of class,seconds, in the order measured.")],
+    file: Annotated[
+        Path,
+        typer.Argument(
+            help="CSV of class,seconds in the order measured, or what hyperfine, JMeter, "
+            "tlsfuzzer, pandas, NumPy or R wrote."
+        ),
+    ],
+    class_column: Annotated[str | None, typer.Option(help="The column of classes.")] = None,
+    time_column: Annotated[
+        list[str] | None,
+        typer.Option(help="The column of durations. Give it twice if each class has its own."),
+    ] = None,
+    time_unit: Annotated[
+        Literal["s", "ms", "us", "ns"] | None,
+        typer.Option(help="The durations' unit.", show_default="the header's"),
+    ] = None,
     *,
     plan: "Plan",
 ) -> "Result":
     """Test whether two classes of durations, from any harness, differ."""
     from sidelight.checks.timings.timings import order_warnings, timings
-    from sidelight.files.durations import read_durations
+    from sidelight.files.durations import Choice, read_durations
     from sidelight.findings import Result, Target
 
-    finding = timings(read_durations(file), plan)
-    target = Target(kind="timings", name=str(file))
-    return Result.of(target, [finding], warnings=order_warnings(finding))
+    durations = read_durations(file, Choice(class_column, tuple(time_column or ()), time_unit))
+    finding = timings(durations, plan)
+    return Result.of(
+        Target(kind="timings", name=str(file)),
+        [finding],
+        warnings=durations.warnings + order_warnings(finding),
+        settings={"class_column": durations.class_column, "time_columns": durations.time_columns},
+    )

@@ -1,0 +1,96 @@
+"""Two classes of durations, from the files that benchmarks and data tools write."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sidelight.errors import SidelightError
+from sidelight.files.durations import cells, columns
+from sidelight.files.durations.cells import Column
+from sidelight.files.durations.layouts import read_columns
+
+
+@dataclass(frozen=True)
+class Durations:
+    classes: tuple[str, str]
+    is_second: NDArray[np.bool_]
+    seconds: NDArray[np.float64]
+    """In the order of the file."""
+    class_column: str | None
+    """None where each class has a column of its own, which records no order between them."""
+    time_columns: list[str]
+    warnings: list[str]
+
+
+class Choice(NamedTuple):
+    """What the user said of the file."""
+
+    class_column: str | None = None
+    time_columns: tuple[str, ...] = ()
+    unit: str | None = None
+
+
+def read_durations(path: Path, choice: Choice = Choice()) -> Durations:  # noqa: B008
+    named = [name.strip().lower() for name in (choice.class_column, *choice.time_columns) if name]
+    try:
+        found = read_columns(path, named)
+        labels, times = columns.chosen(found, choice.class_column, choice.time_columns)
+        seconds = [_seconds(column, choice) for column in times]
+        if labels:
+            (classes, is_second), values = _classes(labels), seconds[0]
+        else:
+            classes, (is_second, values) = (times[0].name, times[1].name), _in_turns(*seconds)
+    except SidelightError as error:
+        if (cause := str(error)).startswith(str(path)):
+            raise
+        raise SidelightError(f"{path}{' ' if cause[:5] == 'line ' else ': '}{cause}") from None
+    warnings = []
+    if not choice.unit and not all(column.unit for column in times):
+        warnings.append("The file names no unit, so seconds were assumed; --time-unit sets it.")
+    names = [column.name for column in times]
+    return Durations(classes, is_second, values, labels.name if labels else None, names, warnings)
+
+
+def _seconds(column: Column, choice: Choice) -> NDArray[np.float64]:
+    values = cells.durations(column)
+    if not len(values):
+        raise SidelightError(f'no rows under "{column.name[:40]}"; a comparison needs two classes')
+    if column.has_units_in_cells:
+        return values
+    unit = choice.unit or column.unit
+    if not unit and not choice.time_columns and not (values % 1).any():
+        raise SidelightError(
+            f'"{column.name[:40]}" holds whole numbers and names no unit, such as "seconds" or '
+            '"ms"; give --time-unit'
+        )
+    return values * cells.UNITS[unit or "s"]
+
+
+def _classes(column: Column) -> tuple[tuple[str, str], NDArray[np.bool_]]:
+    classes: list[str] = []
+    labels = []
+    for line, cell in zip(column.lines, column.cells, strict=True):
+        if not (name := cells.label(cell)):
+            raise SidelightError(f"line {line}: the class is empty")
+        if name not in classes:
+            classes.append(name)
+        if len(classes) > 2:
+            raise SidelightError(
+                f'line {line}: "{name[:40]}" is a third class in "{column.name[:40]}"; compare '
+                "two at a time"
+            )
+        labels.append(name != classes[0])
+    if len(classes) < 2:
+        raise SidelightError(f'only the class "{classes[0][:40]}"; a comparison needs two classes')
+    return (classes[0], classes[1]), np.array(labels)
+
+
+def _in_turns(
+    first: NDArray[np.float64], second: NDArray[np.float64]
+) -> tuple[NDArray[np.bool_], NDArray[np.float64]]:
+    """Row by row, so that drift which both columns share can be removed."""
+    order = np.argsort(np.r_[np.arange(len(first)), np.arange(len(second))], kind="stable")
+    return order >= len(first), np.concatenate([first, second])[order]
