@@ -42,5 +42,4 @@ def command(
         Target(kind="timings", name=str(file)),
         [finding],
         warnings=durations.warnings + order_warnings(finding),
-        settings={"class_column": durations.class_column, "time_columns": durations.time_columns},
     )
