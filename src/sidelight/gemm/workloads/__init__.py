@@ -1,1 +1,1 @@
-"""What a traced child runs. These load in the user's own Python, so they import little."""
+"""What a traced child runs. Most load in the user's own Python, so they import little."""

@@ -1,13 +1,15 @@
-"""Reads the products and wiring of an ONNX graph. Nothing in the file is run."""
+"""Reads the products and wiring of an ONNX graph. The model itself is never run."""
 
 from math import prod
 from pathlib import Path
 from typing import Any
 
 import onnx
+import onnx.inliner
 
 from sidelight.errors import SidelightError
 from sidelight.files.disk import MIB, read_bytes
+from sidelight.gemm.workloads.onnx_shapes import Shapes
 from sidelight.gemm.workloads.truth_recorder import Recorder
 
 _POOLS = {"MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool"}
@@ -24,23 +26,18 @@ def read_graph(path: Path, given: tuple[int, ...] | None) -> dict[str, Any]:
         model = onnx.load_model_from_string(content)
         weights = {tensor.name for tensor in model.graph.initializer}
         inputs = [value for value in model.graph.input if value.name not in weights]
-        public_input = _fix_inputs(inputs, given)
-        _forget_weights(model)
-        graph = onnx.shape_inference.infer_shapes(model, data_prop=True).graph
+        public_input, axes = _fix_inputs(inputs, given)
+        if model.functions:
+            model = onnx.inliner.inline_local_functions(model)
+        shapes, recorder = Shapes(model, path.parent, axes), Recorder(inputs[0].name)
+        nodes = shapes.walk(model.graph)
+        skipped = [node.op_type for node in nodes if not _record(recorder, node, shapes)]
     except SidelightError as error:
         raise SidelightError(f"{path}: {error}") from error
     except Exception as error:  # protobuf and onnx's checker each raise their own kinds
         cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
         raise SidelightError(f"{path}: not a readable ONNX model ({cause})") from error
-
-    shapes = {tensor.name: list(tensor.dims) for tensor in graph.initializer}
-    for value in (*graph.input, *graph.value_info, *graph.output):
-        tensor = value.type.tensor_type
-        if tensor.HasField("shape") and all(dim.dim_value > 0 for dim in tensor.shape.dim):
-            shapes[value.name] = [dim.dim_value for dim in tensor.shape.dim]
-    recorder = Recorder(inputs[0].name)
-    skipped = [node.op_type for node in graph.node if not _record(recorder, node, shapes)]
-    result = shapes.get(graph.output[0].name) if graph.output else None
+    result = shapes.get(model.graph.output[0].name) if model.graph.output else None
     return {
         "input": public_input,
         "outputs": result[1 if len(result) == 4 else -1] if result else None,
@@ -51,39 +48,37 @@ def read_graph(path: Path, given: tuple[int, ...] | None) -> dict[str, Any]:
     }
 
 
-def _fix_inputs(inputs: list[Any], given: tuple[int, ...] | None) -> list[int]:
-    """Give every open dimension a size, and return the first input as `--input` would give it."""
+def _fix_inputs(
+    inputs: list[Any], given: tuple[int, ...] | None
+) -> tuple[list[int], dict[str, int]]:
+    """Size every open axis. Returns the first input as `--input` gives it, and the named axes."""
     if not inputs:
         raise SidelightError("the graph has no input")
+    axes: dict[str, int] = {}
     for value in inputs:
         dims = value.type.tensor_type.shape.dim
         usual = [1, 3, 224, 224] if len(dims) == 4 else [1, 128, 128]
         wanted = [1, *given][-len(dims) :] if given else usual
+        if len(dims) == 4 and "past" in value.name:
+            wanted = [1, 1, 0, 1]  # a decoder's key-value cache, which is empty for a prompt
         for dim, size in zip(dims, wanted, strict=False):
             if given and value is inputs[0] and dim.dim_value not in (0, -1, size):
                 raise SidelightError(f"its input has a fixed size of {dim.dim_value}, not {size}")
-            dim.dim_value = dim.dim_value if dim.dim_value > 0 else size
+            if dim.dim_value <= 0:
+                dim.dim_value = axes.setdefault(dim.dim_param, size) if dim.dim_param else size
     first = inputs[0].type.tensor_type
     sizes = [dim.dim_value for dim in first.shape.dim]
     if len(sizes) == 4:
-        return sizes[1:]
+        return sizes[1:], axes
     tokens = len(sizes) == 3 or first.elem_type in (onnx.TensorProto.INT64, onnx.TensorProto.INT32)
-    return sizes[1:2] or sizes if tokens else [1, *sizes][-2:]
-
-
-def _forget_weights(model: Any) -> None:
-    """Shape inference copies the model, and needs the values of small tensors only."""
-    for tensor in model.graph.initializer:
-        if len(tensor.raw_data) > 1 << 16:
-            tensor.ClearField("raw_data")
-    del model.graph.value_info[:]
+    return (sizes[1:2] or sizes if tokens else [1, *sizes][-2:]), axes
 
 
 def _record(recorder: Recorder, node: Any, shapes: dict[str, list[int]]) -> bool:
     """False for a node that multiplies matrices in a way that cannot be replayed."""
     op, output = node.op_type, node.output[0] if node.output else ""
     options = {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute if a.type < 8}
-    known = all(name in shapes for name in (*node.input[:2], output))
+    known = all(name in shapes and all(shapes[name]) for name in (*node.input[:2], output))
     if op == "Conv" and known:
         stride, groups = options.get("strides", [1])[0], options.get("group", 1)
         recorder.conv(node.input[0], output, shapes[node.input[1]], shapes[output], stride, groups)
