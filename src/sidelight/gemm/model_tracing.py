@@ -16,6 +16,7 @@ from sidelight.gemm.trace import Trace
 from sidelight.gemm.tracing.child import run_child
 from sidelight.gemm.tracing.event_log import EventLog
 from sidelight.gemm.tracing.tracer import trace_of
+from sidelight.gemm.workloads.model_files import is_onnx
 from sidelight.probes.process import thread_settings
 
 
@@ -65,18 +66,13 @@ def parse_input(text: str | None) -> tuple[int, ...] | None:
 
 
 def trace_model(name: str, setup: Setup) -> TracedModel:
-    if name.lower().endswith(".onnx"):
+    if is_onnx(name):
         if setup.harden:
             raise SidelightError("--harden needs a torch model: an ONNX graph is only replayed")
         require_extra("onnx", "onnx")
         from sidelight.gemm.workloads.onnx_graph import read_graph
 
         return _replayed(name, read_graph(Path(name), setup.input), setup)
-    if Path(name).is_file():
-        raise SidelightError(
-            f"{name}: loading a saved torch model would run code from it; give an .onnx file, a "
-            "Hugging Face folder, or MODULE:FACTORY"
-        )
     return trace_models([name], setup)[0]
 
 

@@ -115,11 +115,23 @@ def test_an_onnx_graph_is_replayed_and_labelled(cli, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "message"), [("model.pt", "would run code"), ("model.onnx", "not a readable ONNX")]
+    ("name", "content", "message"),
+    [
+        ("model.pt", b"\x80\x04garbage", "would run code"),
+        ("model.onnx", b"\x80\x04garbage", "not a readable ONNX"),
+        ("model.GGUF", b"", "a GGUF file"),
+        ("sha256-an-ollama-blob", b"GGUF\3\0\0\0", "a GGUF file"),
+        ("renamed.onnx", b"GGUF\3\0\0\0", "a GGUF file"),
+        ("model.safetensors", b'\x08\0\0\0\0\0\0\0{"a":{}}', "a safetensors file"),
+        ("model.tflite", b"\x1c\0\0\0TFL3", "TensorFlow Lite"),
+        ("model.onnx", b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
+        ("config.json", b"{}", "give the folder"),
+        ("notes.txt", b"text", "not a model file"),
+    ],
 )
-def test_a_pickle_or_a_damaged_graph_is_refused(cli, tmp_path, name, message):
+def test_a_file_that_is_not_read_is_refused_by_what_it_is(cli, tmp_path, name, content, message):
     pytest.importorskip("onnx")
-    (tmp_path / name).write_bytes(b"\x80\x04garbage")
+    (tmp_path / name).write_bytes(content)
     run = cli("audit", "model", tmp_path / name)
-    assert run.code == 2
+    assert (run.code, run.stderr.count("\n")) == (2, 1)
     assert message in run.stderr
