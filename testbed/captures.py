@@ -6,6 +6,10 @@ from typing import NamedTuple
 import dpkt
 
 ETHERNET, RAW, COOKED, COOKED_2, VLAN = 1, 101, 113, 276, "vlan"
+TUNNELS = {
+    "vxlan": (4789, bytes.fromhex("0800000000010000")),
+    "geneve": (6081, bytes.fromhex("0200655800010000 0108010100000007")),
+}
 START_S = 1_700_000_000
 
 
@@ -51,6 +55,11 @@ def conversation(answers, *, mss=1460, first_sequence=1000, port=40000, tls=True
 
 
 def frame(packet, link=ETHERNET, ipv6=False):
+    if link in TUNNELS:
+        port, header = TUNNELS[link]
+        load = header + frame(packet, ETHERNET, ipv6)
+        udp = dpkt.udp.UDP(sport=50000, dport=port, ulen=8 + len(load), data=load)
+        return bytes(12) + b"\x08\x00" + bytes(dpkt.ip.IP(p=17, data=udp))
     ports, hosts = (packet.port, 443), (1, 2)
     if not packet.from_client:
         ports, hosts = ports[::-1], hosts[::-1]
@@ -74,7 +83,7 @@ def frame(packet, link=ETHERNET, ipv6=False):
 
 def pcap(packets, link=ETHERNET, *, ipv6=False, order="<", nano=False, snap=65535):
     magic, ticks = (0xA1B23C4D, 10**9) if nano else (0xA1B2C3D4, 10**6)
-    number = ETHERNET if link == VLAN else link
+    number = ETHERNET if link == VLAN or link in TUNNELS else link
     parts = [struct.pack(order + "IHHiIII", magic, 2, 4, 0, 0, snap, number)]
     for packet in packets:
         data, time = frame(packet, link, ipv6), divmod(round(packet.at_s * ticks), ticks)

@@ -11,12 +11,13 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from sidelight import __version__
 from sidelight.errors import SidelightError
 from sidelight.files.disk import MIB
 from sidelight.files.versions import read_json, refuse_newer, validated
+from sidelight.text import encodable
 
 SCHEMA = 1
 
@@ -58,6 +59,11 @@ def seconds(value: float) -> Quantity:
 class Target(_Record):
     kind: str
     name: str
+
+    @field_validator("name", mode="before")
+    @classmethod
+    def _can_be_stored(cls, name: object) -> object:
+        return encodable(name) if isinstance(name, str) else name
 
 
 class NotProbed(_Record):
@@ -135,7 +141,7 @@ class Result(_Record):
             findings=[f.model_copy(update={"id": _finding_id(target, f.check)}) for f in findings],
             seed=seed,
             settings=settings or {},
-            warnings=list(warnings),
+            warnings=list(map(encodable, warnings)),
             required=list(required),
             environment=_environment(),
         )

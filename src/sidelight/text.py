@@ -16,3 +16,8 @@ def shortened(text: str, most: int) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def encodable(text: str) -> str:
+    """File names and JSON may hold half of a surrogate pair, which no result could store."""
+    return text.encode(errors="backslashreplace").decode()

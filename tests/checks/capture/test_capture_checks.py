@@ -7,11 +7,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from sidelight.checks.endpoint.speculation_bursts import (
-    run_on_capture as speculation_bursts_in_capture,
-)
-from sidelight.checks.endpoint.token_length import run_on_capture as token_length_in_capture
-from sidelight.checks.endpoint.topic import run_on_capture as topic_in_capture
+from sidelight.checks.capture.speculation_bursts import run as speculation_bursts_in_capture
+from sidelight.checks.capture.token_length import run as token_length_in_capture
+from sidelight.checks.capture.topic import run as topic_in_capture
 from sidelight.stats import Plan
 from sidelight.stream.capture.reader import read_captures
 from sidelight.stream.records import Trace
@@ -123,3 +121,33 @@ def test_public_captures_show_their_topic_and_shuffled_labels_do_not(shared_data
     null = topic_in_capture(shuffled, PLAN)
     assert null.verdict == "clear"
     assert null.details["auprc"] == pytest.approx(null.details["chance"], abs=0.12)
+
+
+def test_a_capture_too_short_to_show_planted_lengths_is_not_clear():
+    found = token_length_in_capture([Trace.of(np.full(90, 300), np.full(90, 0.02))], Plan(1e-30, 0))
+    assert (found.verdict, "control" in found.summary) == ("inconclusive", True)
+
+
+@pytest.mark.parametrize(
+    ("first", "odd", "longer", "verdict"),
+    [
+        ("tax", "tax.", 20, "leak"),
+        ("tax", "tax.", 0, "inconclusive"),
+        ("\ud800 " * 9999, "\udc80", 20, "leak"),
+    ],
+    ids=["a leak stands", "a clear does not", "half a surrogate pair"],
+)
+def test_a_broken_label_neither_passes_nor_loses_the_audit(
+    cli, tmp_path, first, odd, longer, verdict
+):
+    rng = np.random.default_rng(0)
+    lengths = [30 + longer * (n % 2) + int(rng.integers(5)) for n in range(60)]
+    rows = [
+        {"class": "law" if n % 2 else first if n else odd, "sizes": [512] * k, "gaps": [0.08] * k}
+        for n, k in enumerate(lengths)
+    ]
+    (path := tmp_path / "answers").write_text("\n".join(map(json.dumps, rows)))
+    run = cli("audit", "capture", path, "--format", "json", "--seed", "0")
+    topic = json.loads(run.stdout)["findings"][-1]
+    assert (topic["verdict"], run.code in (1, 3)) == (verdict, True)
+    assert "third class" in topic["coverage"]["not_probed"][0]["why"]

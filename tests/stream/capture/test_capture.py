@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from sidelight.errors import SidelightError
 from sidelight.stream.capture import reader as capture
 from sidelight.stream.capture.reader import read_captures
-from testbed.captures import COOKED, COOKED_2, RAW, VLAN, conversation, pcap, pcapng
+from testbed.captures import COOKED, COOKED_2, RAW, VLAN, Packet, conversation, pcap, pcapng
 
 ANSWERS = [
     [(0.2, 310), (0.03, 261), (0.0, 259), (0.04, 3000), (0.03, 264), (0.01, 27)],
@@ -42,6 +42,8 @@ FORMS = {
     "ethernet": lambda: pcap(PACKETS),
     "ipv6": lambda: pcap(PACKETS, ipv6=True),
     "vlan": lambda: pcap(PACKETS, VLAN),
+    "vxlan": lambda: pcap(PACKETS, "vxlan"),
+    "geneve with options, headers only": lambda: pcap(PACKETS, "geneve", ipv6=True, snap=176),
     "cooked": lambda: pcap(PACKETS, COOKED),
     "cooked 2": lambda: pcap(PACKETS, COOKED_2, ipv6=True),
     "raw": lambda: pcap(PACKETS, RAW),
@@ -81,6 +83,25 @@ def test_connections_that_overlap_or_reuse_ports_stay_apart(read):
     reused = conversation(ANSWERS[:1], first_sequence=99)
     packets = [*sorted([*PACKETS, *other], key=lambda packet: packet.at_s), *reused]
     assert sorted(sizes(read(pcap(packets)))) == sorted([*SIZES, *SIZES])
+
+
+@pytest.mark.parametrize("mss", [30, 1460])
+def test_cleartext_http2_gives_each_streams_frames_apart(read, mss):
+    def frame(kind, stream, size):
+        return (size - 9).to_bytes(3) + struct.pack(">BBI", kind, 0, stream) + bytes(size - 9)
+
+    opening = frame(4, 0, 15)
+    asked = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + opening + frame(1, 1, 90) + frame(1, 3, 90)
+    turns = sorted((n, 2 * s + 1, size) for s in (0, 1) for n, size in enumerate(SIZES[s]))
+    answered = opening + b"".join(frame(0, s, size) + frame(8, 0, 13) for _, s, size in turns)
+    packets = [
+        Packet(0.001 * at, from_client, at, 16, sent[at : at + mss])
+        for from_client, sent in ((True, asked), (False, answered))
+        for at in range(0, len(sent), mss)
+    ]
+    assert sizes(read(pcap(packets))) == SIZES
+    with pytest.raises(SidelightError, match="HTTP/2 must be captured from its opening"):
+        read(pcap([packet for packet in packets if packet.sequence]))
 
 
 def test_session_tickets_are_no_answer_even_when_a_request_falls_between_them(read):
@@ -135,6 +156,9 @@ def test_one_step_back_of_the_clock_is_no_error(read):
         (b"\x1f\x8b not gzip", "traffic: "),
         (pcap(PACKETS, 127), "link type 127"),
         (pcap([]), "no answers found"),
+        (pcap(PACKETS[:1]).replace(b"\x40\x06", b"\x40\x2f"), "GRE"),
+        (gzip.compress(b"\n" * 2**24, mtime=0) * 4, "blank ones included"),
+        (gzip.compress(pcap([]) + bytes(2**20), mtime=0), "empty packets"),
         (pcap([]) + struct.pack("<IIII", 0, 0, 2**31, 2**31), "damaged"),
     ],
     ids=lambda value: repr(value)[:24],
@@ -172,7 +196,7 @@ def test_payloads_are_not_held_in_memory(tmp_path):
 
 
 def test_a_compressed_line_with_no_end_is_refused_at_its_limit(tmp_path):
-    (tmp_path / "bomb").write_bytes(gzip.compress(b"1" * 2**24) * 64)
+    (tmp_path / "bomb").write_bytes(gzip.compress(b"1" * 2**24) * 8)
     error, peak = peak_bytes(tmp_path / "bomb")
     assert ("limit of 16 MiB" in str(error), peak < 2**26) == (True, True)
 
@@ -182,3 +206,10 @@ def test_too_many_records_are_refused(read, monkeypatch, content):
     monkeypatch.setattr(capture, "MAX_WRITES", 8)
     with pytest.raises(SidelightError, match="above the limit"):
         read(content)
+
+
+@pytest.mark.parametrize("content", [b" " * 9999, pcap(PACKETS)], ids=["spaces", "pcap"])
+def test_the_limit_counts_what_a_gzip_expands_to(read, monkeypatch, content):
+    monkeypatch.setattr(capture, "MAX_EXPANDED_BYTES", 4096)
+    with pytest.raises(SidelightError, match="expands past the limit"):
+        read(gzip.compress(content))

@@ -3,17 +3,13 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from sidelight.checks import registry
-from sidelight.checks.selection import min_effect_warnings, plan_for, selected
+from sidelight.checks.capture import speculation_bursts, token_length, topic
+from sidelight.checks.selection import min_effect_warnings, plan_for, selected, until_interrupted
 from sidelight.findings import Result, Target
 from sidelight.stats import Plan
 from sidelight.stream.capture.reader import read_captures
 
-_ANALYSES = {
-    name: check.run_on_capture
-    for name, check in registry.of_audit("endpoint").items()
-    if hasattr(check, "run_on_capture")
-}
+_ANALYSES = {check.CHECK.name: check.run for check in (token_length, speculation_bursts, topic)}
 
 
 def audit_capture(
@@ -28,7 +24,9 @@ def audit_capture(
     shared = plan.share(len(names))
     return Result.of(
         Target(kind="capture", name=", ".join(sorted(map(str, paths)))),
-        [_ANALYSES[name](capture.traces, plan_for(name, names, shared)) for name in names],
+        until_interrupted(
+            names, lambda name: _ANALYSES[name](capture.traces, plan_for(name, names, shared))
+        ),
         seed=plan.seed,
         warnings=capture.warnings + min_effect_warnings(names, plan),
         required=() if checks is None else names,

@@ -51,8 +51,7 @@ class Column:
     @cached_property
     def sample(self) -> NDArray[np.float64]:
         """Numbers from all along the column; none if it holds mostly text."""
-        values = np.array(list(map(number, self._sampled)))
-        values = values[np.isfinite(values)]
+        values = np.fromiter(filter(math.isfinite, map(number, self._sampled)), np.float64)
         return values if 2 * len(values) >= len(self._sampled) else values[:0]
 
     @cached_property

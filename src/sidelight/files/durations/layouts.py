@@ -18,6 +18,7 @@ from sidelight.files.disk import MIB, decoded, read_bytes
 from sidelight.files.durations import columns
 from sidelight.files.durations.cells import Column, number
 from sidelight.files.tables import HEADER_WITHIN_LINES, Table, find_table, table_at
+from sidelight.text import encodable
 
 _LIMIT_BYTES = 64 * MIB
 _MOST_COLUMNS = 1000
@@ -136,10 +137,12 @@ def _of_mapping(stored: Mapping[str, Any], unit: str = "") -> list[Column]:
         raise SidelightError(f"it holds no table; it needs {_WANTED}")
     found = []
     for name, values in lists.items():
-        cells = ["" if value is None else str(value) for value in values]
+        cells = ["" if value is None else encodable(str(value)) for value in values]
         cells += [""] * (rows - len(cells))
         is_time = unit and name != "command"
         found.append(
-            Column(name.strip().lower(), cells, range(1, rows + 1), unit if is_time else "")
+            Column(
+                encodable(name).strip().lower(), cells, range(1, rows + 1), unit if is_time else ""
+            )
         )
     return found

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from sidelight.stream.capture.reassembly import Direction
+from sidelight.stream.capture.reassembly import Direction, Writes
 from sidelight.stream.capture.segments import Segment, Socket
 from sidelight.stream.records import Trace
 
@@ -23,6 +23,8 @@ class Connections:
 
     def __init__(self) -> None:
         self.holes = 0
+        self.unread = 0
+        """Connections with data in no protocol that is read."""
         self._open: OrderedDict[frozenset[Socket], _Connection] = OrderedDict()
 
     def add(self, segment: Segment) -> list[Trace]:
@@ -56,6 +58,10 @@ class Connections:
             key=lambda writes: (not writes.is_client, len(writes.sizes)),
         )
         client, server = sides[0], sides[-1]
+        self.unread += bool(server.captured_bytes and not server.is_understood)
+        if server.streams:
+            yield from _by_stream(client, server)
+            return
         sizes = np.array(server.sizes, np.int64)
         # A retransmitted write was first sent no later than the one that follows it.
         times = np.minimum.accumulate(np.array(server.times)[::-1])[::-1]
@@ -77,6 +83,17 @@ class Connections:
             yield Trace(
                 sizes[start:end], gaps, record_overhead=_TLS_13_OVERHEAD if is_tls_13 else overhead
             )
+
+
+def _by_stream(client: Writes, server: Writes) -> Iterator[Trace]:
+    """In the clear, HTTP/2 says which answer each frame belongs to."""
+    asked = dict(zip(client.streams, client.times, strict=False))
+    streams, sizes = np.array(server.streams), np.array(server.sizes, np.int64)
+    times = np.minimum.accumulate(np.array(server.times)[::-1])[::-1]
+    order = np.argsort(streams, kind="stable")
+    for own in np.split(order, 1 + np.flatnonzero(np.diff(streams[order]))):
+        began = min(asked.get(int(streams[own[0]]), np.inf), times[own[0]])
+        yield Trace(sizes[own], np.diff(times[own], prepend=began), record_overhead=0)
 
 
 def _opens_with_tickets(sizes: NDArray[np.int64]) -> bool:

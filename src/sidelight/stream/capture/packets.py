@@ -60,6 +60,8 @@ def _pcap(file: BinaryIO, order: str, tick_s: float) -> Iterator[Frame]:
     header = struct.Struct(order + "IIII")
     while raw := _exactly(file, header.size, or_end=True):
         seconds, ticks, captured, _ = header.unpack(raw)
+        if not captured:
+            raise CutOff("the capture runs into empty packets")
         yield Frame(seconds + ticks * tick_s, link_type, _exactly(file, captured))
 
 

@@ -13,12 +13,14 @@ from sidelight.files.disk import MIB, decoded
 from sidelight.stream.capture.connections import Connections
 from sidelight.stream.capture.packets import CutOff, frames, is_packet_capture
 from sidelight.stream.capture.segments import LINKS, segment_of
-from sidelight.stream.capture.trace_lines import traces_in
+from sidelight.stream.capture.trace_lines import storable, traces_in
 from sidelight.stream.records import Trace
+from sidelight.text import counted
 
 MAX_ANSWERS = 200_000
 MAX_WRITES = 20_000_000
 MAX_LINE_BYTES = 16 * MIB
+MAX_EXPANDED_BYTES = 1024 * MIB
 _STREAMED_FROM_BYTES = 16 * MIB
 
 
@@ -32,11 +34,12 @@ def read_captures(paths: Sequence[Path], *, classes_from_folders: bool = False) 
     """With `classes_from_folders`, a file's folder is its class and the file is one group."""
     capture, writes = Capture(), 0
     for path in {path.resolve(): path for path in paths}.values():
-        before = len(capture.traces)
+        before, folder = len(capture.traces), storable(path.absolute().parent.name)
+        warned = len(capture.warnings)
         try:
             for trace in filter(len, _traces(path, capture.warnings)):
                 if classes_from_folders:
-                    trace = replace(trace, label=path.absolute().parent.name, group=str(path))
+                    trace = replace(trace, label=folder, group=storable(str(path)))
                 capture.traces.append(trace)
                 writes += len(trace)
                 if len(capture.traces) > MAX_ANSWERS or writes > MAX_WRITES:
@@ -49,10 +52,9 @@ def read_captures(paths: Sequence[Path], *, classes_from_folders: bool = False) 
         except (OSError, EOFError, zlib.error) as error:
             raise SidelightError(f"{path}: {getattr(error, 'strerror', None) or error}") from None
         if len(capture.traces) == before:
+            causes = [text.removeprefix(f"{path}: ") for text in capture.warnings[warned:]]
             nothing = f"{path}: no answers found, in TLS or HTTP over TCP or as JSON lines"
-            if len(paths) == 1:
-                raise SidelightError(nothing)
-            capture.warnings.append(nothing)
+            capture.warnings[warned:] = ["; ".join([nothing, *causes])]
     if not capture.traces:
         raise SidelightError(capture.warnings[-1])
     return capture
@@ -62,6 +64,11 @@ def _traces(path: Path, warnings: list[str]) -> Iterator[Trace]:
     with path.open("rb") as raw:
         zipped = raw.peek(2)[:2] == b"\x1f\x8b"
         file = gzip.GzipFile(fileobj=raw) if zipped else raw
+        if zipped and raw.seekable():
+            if file.seek(MAX_EXPANDED_BYTES + 1) > MAX_EXPANDED_BYTES:
+                limit = f"{MAX_EXPANDED_BYTES // MIB:,} MiB"
+                raise SidelightError(f"it expands past the limit of {limit}; unpack or split it")
+            file.seek(0)
         if is_packet_capture(file.peek(4)):
             yield from _packet_traces(cast(BinaryIO, file), path, warnings)
         else:
@@ -72,7 +79,7 @@ def _lines(file: BinaryIO, path: Path) -> Iterator[str]:
     """A pipe or a large file is never held whole, so it must be in JSON's own encoding."""
     if path.is_file():
         if len(content := file.read(_STREAMED_FROM_BYTES)) < _STREAMED_FROM_BYTES:
-            yield from decoded(content, path).split("\n")
+            yield from io.StringIO(decoded(content, path))
             return
         file.seek(0)
     text = io.TextIOWrapper(file, encoding="utf-8-sig")
@@ -88,11 +95,14 @@ def _lines(file: BinaryIO, path: Path) -> Iterator[str]:
 
 def _packet_traces(file: BinaryIO, path: Path, warnings: list[str]) -> Iterator[Trace]:
     connections, unknown, read = Connections(), set(), False
+    unread: set[str] = set()
     try:
         for frame in frames(file):
             if frame.link_type not in LINKS:
                 unknown.add(frame.link_type)
-            elif segment := segment_of(frame):
+            elif isinstance(segment := segment_of(frame), str):
+                unread.add(segment)
+            elif segment:
                 read = True
                 yield from connections.add(segment)
     except CutOff as error:
@@ -105,6 +115,12 @@ def _packet_traces(file: BinaryIO, path: Path, warnings: list[str]) -> Iterator[
             raise SidelightError(problem)
         warnings.append(f"{path}: {problem}.")
     yield from connections.finish()
+    warnings += [f"{path}: packets in {carrier} are not read." for carrier in sorted(unread)]
+    if connections.unread:
+        warnings.append(
+            f"{path}: left out {counted(connections.unread, 'connection')} in neither TLS nor "
+            "HTTP; cleartext HTTP/2 must be captured from its opening."
+        )
     if connections.holes:
         places = "1 place" if connections.holes == 1 else f"{connections.holes:,} places"
         warnings.append(f"{path}: the capture missed data in {places}.")

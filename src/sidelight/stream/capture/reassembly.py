@@ -4,6 +4,7 @@ import heapq
 import re
 from array import array
 
+from sidelight.stream.capture import http2
 from sidelight.stream.capture.segments import Segment
 
 APPLICATION_DATA = 23
@@ -20,25 +21,42 @@ _HTTP_REQUEST = (b"POST ", b"GET ", b"PUT ", b"HEAD ", b"OPTIONS ")
 
 
 class Writes:
-    """Sizes and times of TLS application records, or of segments where the stream is plain HTTP."""
+    """Sizes and times of TLS application records, or of plain HTTP's segments or frames."""
 
     def __init__(self) -> None:
         self.sizes = array("q")
         self.times = array("d")
+        self.streams = array("q")
+        """Each write's stream, in cleartext HTTP/2."""
+        self.captured_bytes = 0
         self.is_client = False
         self.is_plain = False
         self.saw_handshake = False
         self.record_overhead: int | None = None
         """From the size of the Finished message, before TLS 1.3."""
+        self._frames: http2.Frames | None = None
         self._is_tls = False
         self._last_kind = 0
         self._header = b""
         self._skip = 0
 
+    @property
+    def is_understood(self) -> bool:
+        return self._is_tls or self.is_plain
+
     def feed(self, at_s: float, length: int, data: bytes) -> None:
         """The next `length` bytes, of which only the first `len(data)` were captured."""
-        if not (self._is_tls or self.is_plain) and data.startswith((b"HTTP/1", *_HTTP_REQUEST)):
+        self.captured_bytes += len(data)
+        if not self.is_understood and data.startswith((b"HTTP/1", *_HTTP_REQUEST)):
             self.is_plain, self.is_client = True, not data.startswith(b"HTTP/1")
+        elif not self.is_understood and http2.opens_http2(data):
+            self.is_plain, self.is_client = True, data.startswith(http2.PREFACE)
+            self._frames = http2.Frames(data)
+        if self._frames:
+            for stream, size in self._frames.feed(length, data):
+                self.streams.append(stream)
+                self._add(at_s, size)
+            return
         if self.is_plain:
             if data:
                 self._add(at_s, length)

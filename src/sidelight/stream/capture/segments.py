@@ -23,6 +23,11 @@ LINKS: dict[int, tuple[int, int | None]] = {
 }
 _VLAN = (b"\x81\x00", b"\x88\xa8", b"\x91\x00")
 _IP = (b"\x08\x00", b"\x86\xdd")
+_ETHERNET, _RAW_IP = 1, 101
+_VXLAN_PORTS, _GENEVE_PORT, _HTTPS_PORT = (4789, 8472), 6081, 443
+_VXLAN_OPENING, _BRIDGED = b"\x08\0\0\0", b"\x65\x58"
+_MOST_TUNNELS = 3
+_UNREAD = {4: "IP-in-IP tunnels", 47: "GRE or ERSPAN tunnels", 50: "IPsec tunnels"}
 
 
 class Segment(NamedTuple):
@@ -37,8 +42,8 @@ class Segment(NamedTuple):
     data: bytes
 
 
-def segment_of(frame: Frame) -> Segment | None:
-    """None for anything but TCP over IPv4 or IPv6."""
+def segment_of(frame: Frame, tunnels: int = 0) -> Segment | str | None:
+    """TCP over IPv4 or IPv6, also inside VXLAN or GENEVE; or the name of what may hide some."""
     start, type_at = LINKS[frame.link_type]
     data = frame.data
     if type_at is not None:
@@ -55,8 +60,12 @@ def segment_of(frame: Frame) -> Segment | None:
     except (dpkt.Error, AttributeError, IndexError, RecursionError):  # what dpkt raises on junk
         return None
     tcp = packet.data
+    if isinstance(tcp, dpkt.udp.UDP):
+        if tunnels < _MOST_TUNNELS and (inner := _tunnelled(frame.at_s, tcp)):
+            return segment_of(inner, tunnels + 1)
+        return "QUIC" if tcp.sport == _HTTPS_PORT else None
     if not isinstance(tcp, dpkt.tcp.TCP):
-        return None
+        return _UNREAD.get(getattr(packet, "p", 0))
     stated = packet.len if version == 4 else 40 + packet.plen
     return Segment(
         at_s=frame.at_s,
@@ -68,3 +77,14 @@ def segment_of(frame: Frame) -> Segment | None:
         length=len(tcp.data) + max(0, stated - (len(data) - start)),
         data=tcp.data,
     )
+
+
+def _tunnelled(at_s: float, udp: dpkt.udp.UDP) -> Frame | None:
+    """The frame that a traffic mirror or an overlay network wrapped (RFC 7348, RFC 8926)."""
+    data = bytes(udp.data)
+    if udp.dport == _GENEVE_PORT and data:
+        link = _ETHERNET if data[2:4] == _BRIDGED else _RAW_IP
+        return Frame(at_s, link, data[8 + 4 * (data[0] & 0x3F) :])
+    if udp.dport in _VXLAN_PORTS or data.startswith(_VXLAN_OPENING):
+        return Frame(at_s, _ETHERNET, data[8:])
+    return None

@@ -1,6 +1,7 @@
 """Traces as JSON lines: objects with `sizes`, `gaps`, and optionally `class` and `group`."""
 
 import json
+import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -8,14 +9,19 @@ import numpy as np
 
 from sidelight.errors import SidelightError
 from sidelight.stream.records import Trace
+from sidelight.text import encodable
 
 SCHEMA = 1
+MAX_LINES = 1_000_000
 _LARGEST = 2**40
+_LONGEST_NAME = 200
 _REORDERING_S = 0.001
 
 
 def traces_in(lines: Iterable[str]) -> Iterator[Trace]:
     for number, line in enumerate(lines, 1):
+        if number > MAX_LINES:
+            raise SidelightError(f"above the limit of {MAX_LINES:,} lines, blank ones included")
         if not line.strip():
             continue
         try:
@@ -64,4 +70,12 @@ def _name(row: dict[str, Any], field: str) -> str | None:
         raise SidelightError(f'"{field}" must be a name or a number')
     if isinstance(value, float) and value.is_integer():
         value = int(value)
-    return None if value is None else str(value).strip().casefold() or None
+    return None if value is None else storable(str(value).strip().casefold()) or None
+
+
+def storable(name: str) -> str:
+    """A result repeats a class or a group for each answer. Long names stay distinct."""
+    name = encodable(name)
+    if len(name) <= _LONGEST_NAME:
+        return name
+    return f"{name[:_LONGEST_NAME]}… {zlib.crc32(name.encode()):08x}"
