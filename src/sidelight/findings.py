@@ -59,11 +59,17 @@ def seconds(value: float) -> Quantity:
 class Target(_Record):
     kind: str
     name: str
+    label: str | None = None
+    """Its name in a config file, which outlasts a change of address."""
 
     @field_validator("name", mode="before")
     @classmethod
     def _can_be_stored(cls, name: object) -> object:
         return encodable(name) if isinstance(name, str) else name
+
+    def finding_id(self, check: str) -> str:
+        key = [self.kind, {"label": self.label} if self.label else self.name, check]
+        return f"{check}-{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:12]}"
 
 
 class NotProbed(_Record):
@@ -120,6 +126,8 @@ class Result(_Record):
     warnings: list[str] = Field(default_factory=list)
     required: list[str] = Field(default_factory=list)
     """Checks that the user named: if one is skipped, the audit is inconclusive."""
+    error: str | None = None
+    """Why the audit failed, if it did."""
     seed: int | None = None
     settings: dict[str, Any] = Field(default_factory=dict)
     environment: dict[str, Any] = Field(default_factory=dict)
@@ -134,17 +142,24 @@ class Result(_Record):
         settings: dict[str, Any] | None = None,
         warnings: Sequence[str] = (),
         required: Sequence[str] = (),
+        error: str | None = None,
     ) -> Self:
         """The result of a run on this machine, now."""
         return cls(
             target=target,
-            findings=[f.model_copy(update={"id": _finding_id(target, f.check)}) for f in findings],
+            findings=[f.model_copy(update={"id": target.finding_id(f.check)}) for f in findings],
             seed=seed,
             settings=settings or {},
             warnings=list(map(encodable, warnings)),
             required=list(required),
+            error=error and encodable(error),
             environment=_environment(),
         )
+
+    def labelled(self, label: str) -> Self:
+        target = self.target.model_copy(update={"label": label})
+        findings = [f.model_copy(update={"id": target.finding_id(f.check)}) for f in self.findings]
+        return self.model_copy(update={"target": target, "findings": findings})
 
     @classmethod
     def load(cls, path: Path) -> Self:
@@ -154,11 +169,6 @@ class Result(_Record):
             raise SidelightError(f'{path}: not a Sidelight result: it has no "schema" number')
         refuse_newer(path, "schema", version, SCHEMA)
         return validated(cls, stored, path)
-
-
-def _finding_id(target: Target, check: str) -> str:
-    key = json.dumps([target.kind, target.name, check])
-    return f"{check}-{hashlib.sha256(key.encode()).hexdigest()[:12]}"
 
 
 def _environment() -> dict[str, Any]:

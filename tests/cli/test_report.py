@@ -47,11 +47,44 @@ def test_names_pair_in_the_order_that_a_shell_lists_them(cli, tmp_path):
     assert json.loads((tmp_path / "now.sarif").read_text())["runs"][0]["results"] == []
 
 
+@pytest.mark.parametrize("folders", [("before", "after"), ("after", "before"), ("old", "new")])
+@pytest.mark.parametrize("moved", [False, True])
+def test_two_folders_are_paired_by_target(cli, tmp_path, folders, moved):
+    files = []
+    for folder in folders:
+        (tmp_path / folder).mkdir()
+        for name, late in (("a", "clear"), ("b", "leak")):
+            first = folder in ("before", "old")
+            saved = result(finding(verdict="leak" if first else late), name=name + folder * moved)
+            files.append(save(tmp_path / folder / f"{name}.json", saved))
+    cli("report", *files, "--pairs", "--out", "r.html", "--out", "r.xml")
+    assert "<h1>1 leak to fix, 1 leak fixed</h1>" in (tmp_path / "r.html").read_text("utf-8")
+    assert [s.get("failures") for s in ElementTree.parse("r.xml").getroot()] == ["0", "1"]
+
+
+def test_unrelated_targets_are_not_paired(cli, tmp_path):
+    files = [save(tmp_path / f"{name}.json", result(finding(), name=name)) for name in "abcd"]
+    run = cli("report", *files, "--pairs", "--out", "r.html")
+    assert (run.code, "cannot tell which" in run.stderr) == (2, True)
+
+
+def test_every_baseline_applies(cli, tmp_path):
+    audits = [result(finding("topic")), result(finding()), result(finding(), name="other")]
+    files = [save(tmp_path / f"{n}.json", audit) for n, audit in enumerate(audits)]
+    now = save(tmp_path / "now.json", result(finding("topic"), finding()))
+    cli("report", now, files[2], *(f"--baseline={file}" for file in files), "--out", "r.xml")
+    assert ElementTree.parse("r.xml").getroot().get("skipped") == "3"
+
+
+def test_two_results_of_one_address_are_told_apart_by_their_files(cli, tmp_path):
+    cli("report", *(save(tmp_path / f"{m}.json", LEAKY).name for m in "ab"), "--out", "r.html")
+    assert "engine (b.json)" in (tmp_path / "r.html").read_text("utf-8")
+
+
 def test_one_saved_audit_gives_sarif_and_junit_under_a_baseline(cli, tmp_path):
     saved = save(tmp_path / "a.json", LEAKY)
     cli("report", saved, "--baseline", saved, "--out", "a.sarif", "--out", "a.xml")
-    (alert,) = json.loads((tmp_path / "a.sarif").read_text())["runs"][0]["results"]
-    assert alert["baselineState"] == "unchanged"
+    assert json.loads((tmp_path / "a.sarif").read_text())["runs"][0]["results"] == []
     assert ElementTree.parse("a.xml").getroot().get("skipped") == "1"
 
 
@@ -61,13 +94,13 @@ def test_one_saved_audit_gives_sarif_and_junit_under_a_baseline(cli, tmp_path):
         (["--pairs", "--out", "r.html"], "a before and an after"),
         (["--out", "a.json"], "named like a result"),
         (["--out", "a.json/r.html"], "cannot write"),
-        ([*["a.json"] * 100, "--out", "r.html"], "limit is 100"),
-        (["many.json", "--out", "r.html"], "limit is 500"),
+        ([*["a.json"] * 1000, "--out", "r.html"], "limit is 1,000"),
+        (["many.json", "--out", "r.html"], "limit is 5,000"),
     ],
 )
 def test_a_mistake_gives_one_line_and_harms_no_file(cli, tmp_path, arguments, cause):
     before = save(tmp_path / "a.json", LEAKY).read_bytes()
-    save(tmp_path / "many.json", result(*[finding()] * 500))
+    save(tmp_path / "many.json", result(*[finding()] * 5000))
     run = cli("report", "a.json", *arguments)
     assert (run.code, run.stderr.count("\n"), (tmp_path / "a.json").read_bytes()) == (2, 1, before)
     assert cause in run.stderr

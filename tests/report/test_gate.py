@@ -1,5 +1,6 @@
 import pytest
 
+from sidelight.findings import Quantity, seconds
 from sidelight.report.gate import Gate
 from tests.report.results import finding, result
 
@@ -54,3 +55,18 @@ def test_an_accepted_leak_does_not_hide_an_inconclusive_check():
 def test_findings_without_ids_never_match():
     known = result().model_copy(update={"findings": [finding("topic")]})
     assert Gate(baseline=known).fails(finding())
+
+
+@pytest.mark.parametrize(
+    ("effect", "code"),
+    [(seconds(0.1), 0), (seconds(0.4), 0), (seconds(3.6), 1), (Quantity(value=9, unit="bits"), 0)],
+)
+def test_a_leak_that_has_grown_well_beyond_its_baseline_fails(effect, code):
+    known = result(finding(effect=seconds(0.2)))
+    assert Gate(baseline=known).exit_code(result(finding(effect=effect))) == code
+
+
+def test_a_labelled_target_is_known_by_its_label_wherever_it_moves():
+    gate, moved = Gate(baseline=result(finding()).labelled("eu")), result(finding(), name="new")
+    assert gate.exit_code(moved.labelled("eu")) == gate.exit_code(result(finding())) == 0
+    assert gate.exit_code(moved) == gate.exit_code(result(finding()).labelled("us")) == 1

@@ -37,6 +37,8 @@ class Check:
     severity: Severity
     fix: str
     """What closes the leak anywhere. An engine's own file may know better."""
+    gives_away: str = ""
+    """What a leak tells its observer, for a reader who does not know the check."""
     proxy_closes_it: bool = False
     evidence: Evidence = "measured"
     by_default: bool = True

@@ -11,7 +11,7 @@ import typer
 from typer.core import TyperCommand
 
 from sidelight import __version__
-from sidelight.errors import SidelightError
+from sidelight.errors import one_line
 from sidelight.text import printable
 
 _GROUPS = {
@@ -27,6 +27,7 @@ _COMMANDS = (
     "audit endpoint",
     "audit capture",
     "audit model",
+    "audit all",
     "proxy",
     "lab serve",
     "fingerprint sizes",
@@ -114,8 +115,5 @@ def main() -> None:
         if os.environ.get("SIDELIGHT_DEBUG"):
             raise
         # A crash must not exit with 1, which means "leak".
-        message = str(error)
-        if not isinstance(error, SidelightError | OSError):
-            message = f"{type(error).__name__}: {error} (SIDELIGHT_DEBUG=1 shows where)"
-        print(f"sidelight: {printable(message)}", file=sys.stderr)
+        print(f"sidelight: {printable(one_line(error))}", file=sys.stderr)
         sys.exit(2)

@@ -29,8 +29,10 @@ _SAFE_IN = {
     "report": {"pairs"},
 }
 _UNSAFE_VALUES = (("profile", "off"), ("profile", ["off"]))
-_NEVER = {"i-own-this": "it is your statement about one host, so give it on the command line"}
-_SECRET = re.compile(r"(^|-)(api)?(keys?|token|secret|password)$")
+_NEVER = {"i-own-this": "it is about one host, so give it on the command line or in its target"}
+FILE = "sidelight.config"
+"""Where a context's `meta` holds the file that was read."""
+SECRET = re.compile(r"(^|-)(api)?(keys?|token|secret|password)$")
 
 
 def apply(file: ConfigFile, context: typer.Context) -> None:
@@ -42,7 +44,7 @@ def apply(file: ConfigFile, context: typer.Context) -> None:
         root = root.parent  # type: ignore[assignment]
     _check_names(file, file.table, root.command, [])
     command, options = " ".join(path), _options(context.command)
-    chosen = {key: value for key, value in _inherited(file.table, path).items() if key in options}
+    chosen = {key: value for key, value in inherited(file.table, path).items() if key in options}
     allowed = _SAFE_EVERYWHERE | _SAFE_IN.get(command, set())
     unsafe = [key for key in chosen if key not in allowed or (key, chosen[key]) in _UNSAFE_VALUES]
     if unsafe and not file.named:
@@ -50,8 +52,9 @@ def apply(file: ConfigFile, context: typer.Context) -> None:
             f'{file.path}: a file that was only found may not set "{unsafe[0]}" for {command}; '
             f"if you trust it, add --config {file.path}"
         )
+    context.meta[FILE] = file
     context.default_map = {
-        options[key].name: _as_typed(f"{file.path}: {key}", value, options[key], context)
+        options[key].name: as_typed(f"{file.path}: {key}", value, options[key], context)
         for key, value in chosen.items()
     }
     if chosen and not file.named:
@@ -82,8 +85,8 @@ def _check_names(file: ConfigFile, table: dict[str, Any], command: Any, path: li
         if is_table and key in inner:
             _check_names(file, value, inner[key], [*path, key])
         elif key in _NEVER:
-            raise SidelightError(f'{file.path}: "{key}" cannot stand in a file: {_NEVER[key]}')
-        elif key not in options and _SECRET.search(key):
+            raise SidelightError(f'{file.path}: "{key}" cannot be a default: {_NEVER[key]}')
+        elif key not in options and SECRET.search(key):
             raise SidelightError(
                 f'{file.path}: "{key}"{place}: keys come from the environment only; remove it, '
                 "and name its variable with --api-key-env"
@@ -95,23 +98,25 @@ def _check_names(file: ConfigFile, table: dict[str, Any], command: Any, path: li
             raise SidelightError(f'{file.path}: unknown {what} "{key[:60]}"{place}; {hint}')
 
 
-def _inherited(table: dict[str, Any], path: list[str]) -> dict[str, Any]:
+def inherited(table: dict[str, Any], path: list[str]) -> dict[str, Any]:
     """A command's own table wins over its group's, and that over the top of the file."""
     values = {key: value for key, value in table.items() if not isinstance(value, dict)}
     inner = table.get(path[0]) if path else None
-    return values | _inherited(inner, path[1:]) if isinstance(inner, dict) else values
+    return values | inherited(inner, path[1:]) if isinstance(inner, dict) else values
 
 
-def _as_typed(place: str, value: Any, option: Any, context: typer.Context) -> Any:
+def as_typed(place: str, value: Any, option: Any, context: typer.Context) -> Any:
     """The value as it would be typed after its flag, once the option has accepted it."""
-    if option.is_flag:
+    if getattr(option, "is_flag", False):
         if not isinstance(value, bool):
             raise SidelightError(f"{place} takes true or false")
         return value
     items = value if isinstance(value, list) else [value]
     if not all(type(item) in (str, int, float) for item in items):
         raise SidelightError(f"{place} takes text or a number")
-    typed = list(map(str, items)) if option.multiple else ",".join(map(str, items))
+    typed = (
+        list(map(str, items)) if option.multiple or option.nargs < 0 else ",".join(map(str, items))
+    )
     try:
         option.process_value(context, typed)
     except typer.BadParameter as error:

@@ -1,5 +1,6 @@
 """Finds and reads the config file."""
 
+import re
 import tomllib
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,7 @@ from sidelight.files.disk import MIB, read_text
 VERSION = 1
 _LIMIT_BYTES = MIB // 4
 _MOST_DOTS = 200
+_TARGET_HEADER = re.compile(r"\s*\[\[[\w. ]*target\s*]]", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,8 @@ class ConfigFile:
     """Keys are spelt as flags are: in lower case, with hyphens."""
     named: bool
     """Whether the user asked for this file, as against its lying in the working directory."""
+    targets: list[tuple[int, dict[str, Any]]]
+    """The line and the keys of each `[[target]]`."""
 
 
 def read_config(path: Path, *, named: bool) -> ConfigFile:
@@ -48,14 +52,22 @@ def read_config(path: Path, *, named: bool) -> ConfigFile:
         raise SidelightError(
             f"{path}: version {version} is newer than this release reads; upgrade Sidelight"
         )
-    return ConfigFile(path, table, named)
+    return ConfigFile(path, table, named, _targets(path, table.pop("target", []), text))
 
 
-def _respelt(path: Path, table: dict[str, Any]) -> dict[str, Any]:
+def _targets(path: Path, listed: object, text: str) -> list[tuple[int, dict[str, Any]]]:
+    if not isinstance(listed, list) or not all(isinstance(entry, dict) for entry in listed):
+        raise SidelightError(f"{path}: each target needs its own [[target]], in double brackets")
+    lines = (n for n, line in enumerate(text.split("\n"), 1) if _TARGET_HEADER.match(line))
+    # A target's tables are sent as they are, such as a request's body.
+    return [(next(lines, 1), _respelt(path, entry, nested=False)) for entry in listed]
+
+
+def _respelt(path: Path, table: dict[str, Any], *, nested: bool = True) -> dict[str, Any]:
     respelt: dict[str, Any] = {}
     for written, value in table.items():
         key = written.lower().replace("_", "-")
         if key in respelt:
             raise SidelightError(f'{path}: "{key[:60]}" is set twice, in two spellings')
-        respelt[key] = _respelt(path, value) if isinstance(value, dict) else value
+        respelt[key] = _respelt(path, value) if nested and isinstance(value, dict) else value
     return respelt

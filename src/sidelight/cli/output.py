@@ -19,7 +19,10 @@ DataFormat = Annotated[
 ]
 Out = Annotated[Path | None, typer.Option("--out", help="Write here instead of to stdout.")]
 Seed = Annotated[int | None, typer.Option(min=0, help="Repeat the random choices of a run.")]
-Baseline = Annotated[Path | None, typer.Option(help="A JSON result whose leaks are accepted.")]
+Baseline = Annotated[
+    list[Path] | None,
+    typer.Option(help="A JSON result, or a folder of them, whose leaks are accepted. Repeatable."),
+]
 FailOn = Annotated[
     Literal["info", "low", "medium", "high"],
     typer.Option("--fail-on", help="The lowest severity of leak that fails."),

@@ -6,13 +6,11 @@ from typing import Any, Literal, get_args
 
 from sidelight.errors import SidelightError
 from sidelight.findings import Finding, Result
-from sidelight.report.gate import INCONCLUSIVE, NO_LEAK, Gate, rank
+from sidelight.report.gate import INCONCLUSIVE, NO_LEAK, Gate, badness, rank, worsening
 
 Status = Literal["new", "remaining", "unconfirmed", "fixed", "unanswered", "clear"]
 STATUSES: tuple[Status, ...] = get_args(Status)
 """The most pressing first."""
-
-_BEST_TO_WORST = ("clear", "skipped", "inconclusive", "leak")
 
 
 @dataclass(frozen=True)
@@ -38,6 +36,11 @@ class Change:
         return next((finding for finding in found if finding.verdict == "leak"), found[0])
 
     @property
+    def worsening(self) -> str:
+        before, after = self.before, self.after
+        return worsening(before, after) if before and after and self.status == "remaining" else ""
+
+    @property
     def note(self) -> str:
         """What the status alone would overstate or leave out."""
         before, after, status = self.before, self.after, self.status
@@ -47,6 +50,8 @@ class Change:
             return f"It may have leaked before: the first check was {_verdict(before)}."
         if before is None or after is None:
             return ""
+        if self.worsening:
+            return self.worsening
         if status == "remaining" and before.severity != after.severity:
             return f"Its severity went from {before.severity} to {after.severity}."
         was, reach = before.effect, after.detectable
@@ -110,10 +115,6 @@ def made_at(result: Result) -> datetime | None:
 
 def _by_check(result: Result) -> dict[str, Finding]:
     """Should a check stand twice in a result, its worst finding counts."""
-
-    def badness(finding: Finding) -> tuple[int, int]:
-        return _BEST_TO_WORST.index(finding.verdict), rank(finding.severity)
-
     worst: dict[str, Finding] = {}
     for finding in result.findings:
         worst[finding.check] = max(worst.get(finding.check, finding), finding, key=badness)
@@ -129,4 +130,4 @@ def _as_json(change: Change) -> dict[str, Any]:
         return finding.model_dump(mode="json", exclude={"raw", "details"}) if finding else None
 
     sides = {"before": brief(change.before), "after": brief(change.after)}
-    return {"check": change.check, **sides, "note": change.note}
+    return {"check": change.check, **sides, "worse": bool(change.worsening), "note": change.note}

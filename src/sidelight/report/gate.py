@@ -1,38 +1,92 @@
 """Whether a result should fail a build."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import get_args
 
 from sidelight.findings import Finding, Result, Severity
 
-NO_LEAK, LEAK, INCONCLUSIVE = 0, 1, 3
+NO_LEAK, LEAK, FAILED, INCONCLUSIVE = 0, 1, 2, 3
+WORST_FIRST = (LEAK, FAILED, INCONCLUSIVE, NO_LEAK)
+GROWTH = 3
+"""An effect this many times its baseline is worse. A busy machine alone can double one."""
+
+_BEST_TO_WORST = ("clear", "skipped", "inconclusive", "leak")
 
 
 def rank(severity: Severity) -> int:
     return get_args(Severity).index(severity)
 
 
+def badness(finding: Finding) -> tuple[int, int, float]:
+    size = abs(finding.effect.value) if finding.effect else 0
+    return _BEST_TO_WORST.index(finding.verdict), rank(finding.severity), size
+
+
+def worsening(old: Finding, new: Finding) -> str:
+    """How a leak has become worse, if it has."""
+    if rank(new.severity) > rank(old.severity):
+        return f"Its severity went from {old.severity} to {new.severity}."
+    was, now = old.effect, new.effect
+    if not (was and now and was.unit == now.unit):
+        return ""
+    # An effect too small for the old run to have seen can differ from it by noise alone.
+    floor = old.detectable.value if old.detectable and old.detectable.unit == now.unit else 0
+    if abs(now.value) < GROWTH * abs(was.value) or abs(now.value) <= floor:
+        return ""
+    times = f", {abs(now.value / was.value):,.0f} times as large" if was.value else ""
+    return f"It grew from {was} to {now}{times}."
+
+
 @dataclass(frozen=True)
 class Gate:
     fail_on: Severity = "info"
-    baseline: Result | None = None
+    baseline: Result | Sequence[Result] | None = None
+    own_thresholds: Mapping[str, Severity] = field(default_factory=dict)
+    """By finding id, for targets that set their own `fail-on`."""
+
+    @cached_property
+    def baselines(self) -> Sequence[Result]:
+        return [self.baseline] if isinstance(self.baseline, Result) else self.baseline or []
+
+    @cached_property
+    def _known(self) -> dict[str, Finding]:
+        """The worst finding under each id. A labelled target is also known by its address."""
+        known: dict[str, Finding] = {}
+        for result in self.baselines:
+            target = result.target
+            bare = target.model_copy(update={"label": None})
+            for old in result.findings:
+                for key in {old.id, target.finding_id(old.check), bare.finding_id(old.check)}:
+                    known[key] = max(known.get(key, old), old, key=badness)
+        return known
+
+    def baselines_of(self, result: Result) -> list[Result]:
+        now = result.target
+        return [
+            old
+            for old in self.baselines
+            if old.target.kind == now.kind
+            and (old.target.label == now.label if now.label else old.target.name == now.name)
+        ]
+
+    def known(self, finding_id: str) -> Finding | None:
+        return self._known.get(finding_id) if finding_id else None
 
     def accepts(self, finding: Finding) -> bool:
-        """Whether the baseline holds this leak, at this severity or a higher one."""
-        known = self.baseline.findings if self.baseline and finding.id else []
-        return finding.verdict == "leak" and any(
-            old.id == finding.id
-            and old.verdict == "leak"
-            and rank(old.severity) >= rank(finding.severity)
-            for old in known
-        )
+        """Whether the baseline holds this leak, and it has become no worse."""
+        old = self.known(finding.id)
+        both_leak = old is not None and old.verdict == finding.verdict == "leak"
+        return bool(old and both_leak and not worsening(old, finding))
 
     def excuse(self, finding: Finding) -> str:
         """Why a leak does not fail the build, if it does not."""
         if self.accepts(finding):
             return "in the baseline"
-        if finding.verdict == "leak" and rank(finding.severity) < rank(self.fail_on):
-            return f"below --fail-on {self.fail_on}"
+        threshold = self.own_thresholds.get(finding.id, self.fail_on)
+        if finding.verdict == "leak" and rank(finding.severity) < rank(threshold):
+            return f"below --fail-on {threshold}"
         return ""
 
     def fails(self, finding: Finding) -> bool:
@@ -41,7 +95,13 @@ class Gate:
     def exit_code(self, result: Result) -> int:
         if any(map(self.fails, result.findings)):
             return LEAK
+        if result.error:
+            return FAILED
         return INCONCLUSIVE if unanswered(result) or not result.findings else NO_LEAK
+
+
+def worst_code(codes: Iterable[int]) -> int:
+    return min(codes, key=WORST_FIRST.index, default=INCONCLUSIVE)
 
 
 def unanswered(result: Result) -> set[str]:

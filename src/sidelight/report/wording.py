@@ -12,12 +12,21 @@ WHO: dict[Observer, str] = {
 
 
 def named(target: Target) -> str:
-    return f"{target.kind}: {target.name}"
+    address = f"{target.kind}: {target.name}"
+    return f"{target.label} ({address})" if target.label else address
 
 
 def question(check: str) -> str:
     """What a check asks; for one from a later release, its name."""
     return registry.lookup(check).question if check in registry.NAMES else check
+
+
+def gives_away(check: str) -> str:
+    return registry.lookup(check).gives_away if check in registry.NAMES else ""
+
+
+def tally(count: int, status: str) -> str:
+    return counted(count, "leak") if status == "leak" else f"{count:,} {status}"
 
 
 def figures(finding: Finding) -> str:

@@ -30,31 +30,39 @@ def test_logs_validate_against_the_official_schema():
     if not SCHEMAS.is_dir():
         pytest.skip("run `npm ci --prefix tests/report/node` for the SARIF schema")
     official = Draft4Validator(json.loads((SCHEMAS / "sarif-2.1.0-rtm.5.json").read_bytes()))
-    for results in ([MIXED], [result()], map(Result.load, SAVED), map(with_markup, SAVED)):
+    for results in (
+        [MIXED],
+        [result(error="No answer.")],
+        map(Result.load, SAVED),
+        map(with_markup, SAVED),
+    ):
         official.validate(log := json.loads(sarif.render(list(results), Gate(baseline=MIXED))))
     log["runs"][0]["results"][0]["level"] = "grave"
     assert not official.is_valid(log)
 
 
-def test_only_leaks_raise_alerts_and_nothing_else_is_lost():
+def test_leaks_and_doubts_raise_alerts_and_nothing_else_is_lost():
     run = run_of(MIXED)
     alerts = {alert["ruleId"]: alert["level"] for alert in run["results"]}
-    assert alerts == {"prompt-cache": "error", "counters": "note"}
+    assert alerts == {"prompt-cache": "error", "counters": "note", "undecided": "warning"}
     notes = [n["message"]["text"] for n in run["invocations"][0]["toolExecutionNotifications"]]
     assert [note.split(":")[0] for note in notes] == [
-        "topic is clear",  # it does not say what it probed
         "token-length is inconclusive",
         "draft-oracle is skipped",
+        "topic is clear",  # it does not say what it probed
         "Mind the gap.",
     ]
-    assert len(run["properties"]["verdicts"]) == len(run["tool"]["driver"]["rules"]) == 5
+    assert (len(run["properties"]["verdicts"]), len(run["tool"]["driver"]["rules"])) == (5, 6)
 
 
-def test_a_leak_in_the_baseline_is_suppressed():
-    known, new = run_of(MIXED, baseline=result(finding("prompt-cache")))["results"]
-    assert (known["baselineState"], known["suppressions"][0]["kind"]) == ("unchanged", "external")
-    assert (new["baselineState"], new["suppressions"]) == ("new", [])
-    assert list(known["partialFingerprints"].values()) == [MIXED.findings[0].id]
+def test_a_leak_in_the_baseline_raises_no_alert_since_github_ignores_suppressions():
+    run = run_of(MIXED, baseline=result(finding("prompt-cache")))
+    new, _undecided = run["results"]
+    assert (new["ruleId"], new["baselineState"]) == ("counters", "new")
+    assert list(new["partialFingerprints"].values()) == [MIXED.findings[1].id]
+    assert "prompt-cache is a leak in the baseline" in json.dumps(run["invocations"])
+    region = new["locations"][0]["physicalLocation"]["region"]
+    assert set(region) == {"startLine", "startColumn", "endLine", "endColumn"}
 
 
 @pytest.mark.parametrize(

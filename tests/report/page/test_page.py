@@ -20,7 +20,7 @@ OFFLINE = [
 ]
 OWN_TAGS = (
     "html head meta title link style body header main footer section article div span p h1 h2 h3 "
-    "h4 table thead tbody tr th td a b i code dl dt dd figure figcaption img details summary"
+    "h4 table thead tbody tr th td a b i code ul li dl dt dd figure figcaption img details summary"
 )
 
 
@@ -105,16 +105,57 @@ def test_the_page_leads_with_what_leaks_to_whom_and_what_to_do(show):
     page = show(render([Pair(before, after, fix="Added `a proxy`.")]))
     assert page.inner_text("h1") == "2 leaks to fix, 1 leak fixed, 1 leak not shown to be fixed"
     rows = [row.split() for row in page.locator(".overview tbody tr").all_inner_texts()]
-    assert [row[:2] for row in rows] == [
-        ["new", "prompt-cache"],
-        ["remaining", "token-length"],
-        ["unconfirmed", "counters"],
-        ["fixed", "topic"],
-    ]
+    assert [row[:2] for row in rows] == [["new", "prompt-cache"], ["remaining", "token-length"]]
     for words in ("says leak.", "Anyone on the network path", "Close prompt-cache."):
         assert words in " ".join(rows[0])
-    page.click(".overview a >> nth=2")
+    changes = [item.split()[:2] for item in page.locator("#changes li").all_inner_texts()]
+    assert changes == [["new", "prompt-cache"], ["unconfirmed", "counters"], ["fixed", "topic"]]
+    page.click("#undecided a")
     assert "counters" in page.inner_text("article:target")
+
+
+def test_a_dozen_similar_targets_are_told_apart_and_linked_both_ways(show):
+    names = [f"https://inference.{'long-' * 12}example/deployments/chat-{n}/v1" for n in range(12)]
+    verdicts = ["leak", "clear"] * 6
+    audits = [result(finding(verdict=v), name=n) for v, n in zip(verdicts, names, strict=True)]
+    audits[5] = result(finding(), finding("topic"), name=names[5])
+    page = show(render(map(Pair, audits)), width=375)
+    assert sorted(page.locator(".matrix [scope=row]").all_inner_texts()) == sorted(names)
+    assert page.evaluate("document.documentElement.scrollWidth") <= 375
+    assert page.inner_text(".lead a") == names[5]
+    assert page.locator(".tally .badge").all_inner_texts() == ["8 leaks", "5 clear"]
+    page.click(f".matrix tr:has-text('{names[7]}') td a")
+    page.click("article:target .back")
+    assert names[7] in page.inner_text("tr:target")
+
+
+@pytest.mark.parametrize(("media", "dark"), [("screen", True), ("print", False)])
+def test_a_dark_theme_gives_a_dark_page_except_on_paper(show, media, dark):
+    page = show(render([Pair(result(finding()))]))
+    page.emulate_media(media=media, color_scheme="dark")
+    paper, ink = (
+        int(page.evaluate(f"getComputedStyle(document.body).{part}")[4:].split(",")[0])
+        for part in ("backgroundColor", "color")
+    )
+    assert (paper < 64, ink > 192) == (dark, dark)
+
+
+def test_a_before_and_an_after_may_have_run_different_checks():
+    page = render([Pair(result(finding("topic")), result(finding("counters", "clear")))])
+    assert "<h1>1 leak not shown to be fixed</h1>" in page
+
+
+def test_a_named_check_that_was_skipped_leaves_the_headline_undecided():
+    audit = result(finding("topic", "skipped"), finding(verdict="clear"), required=["topic"])
+    assert "<h1>1 check undecided</h1>" in render([Pair(audit)])
+
+
+def test_a_large_report_draws_only_its_most_pressing_findings(monkeypatch):
+    monkeypatch.setattr("sidelight.report.page.document.MOST_DRAWN", 1)
+    raw = {"classes": ["a", "b"], "labels": [0, 1], "values": [1, 2]}
+    page = render([Pair(result(finding("a", "clear", raw=raw), finding("b", raw=raw)))])
+    assert page.count("<img") == 1
+    assert page.index("<img") < page.index("Only the most pressing")
 
 
 def test_statuses_differ_without_colour(show):
@@ -131,8 +172,8 @@ def test_statuses_differ_without_colour(show):
     [
         (["clear", "skipped"], "No leak seen in 1 check"),
         (["clear", "inconclusive"], "1 check inconclusive"),
-        (["skipped"], "No check ran"),
-        ([], "No check ran"),
+        (["skipped"], "Undecided: no check ran"),
+        ([], "Undecided: no check ran"),
     ],
 )
 def test_the_headline_claims_no_more_than_was_seen(verdicts, headline):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from sidelight.checks import registry
 from sidelight.report.page.document import Pair, render
-from sidelight.report.page.pictures import pictures
+from sidelight.report.page.pictures import pictures, side_by_side
 from sidelight.report.page.pictures.canvas import Plot
 from tests.report.results import MARKUP, finding, real_findings, result
 
@@ -37,6 +37,16 @@ def test_a_histogram_names_its_classes_and_owns_up_to_outliers():
     plot = histogram([0.010, 0.030] * 50 + [9.0])
     assert {"\u200bhit, median 10 ms", "\u200bmiss, median 30 ms"} <= set(words(plot))
     assert "1 of 101 lie beyond" in plot.caption
+
+
+def test_a_before_and_an_after_share_one_scale():
+    def timed(*values):
+        return finding("timings", raw={"classes": "ab", "labels": [0, 1] * 9, "values": values * 9})
+
+    ((before,), (after,)) = side_by_side(timed(0.2, 3.0), timed(0.004, 0.005))
+    axes = [[word for word in words(plot) if "median" not in word] for plot in (before, after)]
+    assert axes[0] == axes[1]
+    assert "Time (s)" in axes[1]
 
 
 def test_class_names_stay_text():

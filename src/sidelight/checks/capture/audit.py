@@ -9,7 +9,11 @@ from sidelight.findings import Result, Target
 from sidelight.stats import Plan
 from sidelight.stream.capture.reader import read_captures
 
-_ANALYSES = {check.CHECK.name: check.run for check in (token_length, speculation_bursts, topic)}
+ANALYSES = {check.CHECK.name: check.run for check in (token_length, speculation_bursts, topic)}
+
+
+def target_of(paths: Sequence[Path]) -> Target:
+    return Target(kind="capture", name=", ".join(sorted(map(str, paths))))
 
 
 def audit_capture(
@@ -19,13 +23,13 @@ def audit_capture(
     *,
     classes_from_folders: bool = False,
 ) -> Result:
-    names = list(_ANALYSES) if checks is None else selected(checks, _ANALYSES)
+    names = list(ANALYSES) if checks is None else selected(checks, ANALYSES)
     capture = read_captures(paths, classes_from_folders=classes_from_folders)
     shared = plan.share(len(names))
     return Result.of(
-        Target(kind="capture", name=", ".join(sorted(map(str, paths)))),
+        target_of(paths),
         until_interrupted(
-            names, lambda name: _ANALYSES[name](capture.traces, plan_for(name, names, shared))
+            names, lambda name: ANALYSES[name](capture.traces, plan_for(name, names, shared))
         ),
         seed=plan.seed,
         warnings=capture.warnings + min_effect_warnings(names, plan),

@@ -15,6 +15,7 @@ from sidelight.gemm.verification import verify
 CHECK = Check(
     name="gemm-shape",
     question="How far do loop counts narrow the architecture?",
+    gives_away="The model's architecture",
     observer="co-resident",
     severity="medium",
     evidence="traced",

@@ -24,6 +24,7 @@ from sidelight.stats import Plan
 CHECK = Check(
     name="nucleus-fingerprint",
     question="What share of these texts would the observed sizes identify?",
+    gives_away="Which known text is being typed or generated",
     observer="co-resident",
     severity="high",
     fix=sampler_timing.CHECK.fix,

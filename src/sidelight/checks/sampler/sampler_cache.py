@@ -19,6 +19,7 @@ from sidelight.stats import MinEffect, Plan
 CHECK = Check(
     name="sampler-cache",
     question="Can a process that shares the sampler's code count the nucleus?",
+    gives_away="How predictable each generated token was",
     observer="co-resident",
     severity="high",
     fix=sampler_timing.CHECK.fix,

@@ -19,6 +19,7 @@ from sidelight.stats import MinEffect, Plan
 CHECK = Check(
     name="sampler-timing",
     question="Does the sampling step's time follow the nucleus size?",
+    gives_away="How predictable each generated token was",
     observer="co-resident",
     severity="medium",
     fix="Sample with sidelight.sampling.sample_top_p, or pass ConstantTimeTopP to generate().",

@@ -20,6 +20,7 @@ from sidelight.stats import Plan
 CHECK = Check(
     name="sampler-trace",
     question="Do the sampler's branches or addresses depend on the logits?",
+    gives_away="The logits, through the code that runs",
     observer="co-resident",
     severity="medium",
     fix=sampler_timing.CHECK.fix,

@@ -14,6 +14,7 @@ from sidelight.stats.order import order_pattern
 CHECK = Check(
     name="timings",
     question="Do two classes of durations differ?",
+    gives_away="Which of two classes a request belongs to",
     observer="tenant",
     severity="medium",
     fix="Do the same work for both classes, or release every answer at a fixed time.",

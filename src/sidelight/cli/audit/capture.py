@@ -3,10 +3,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from sidelight.cli.audit.options import audit_command
+from sidelight.cli.audit.options import Audit, audit_command
 
 if TYPE_CHECKING:
-    from sidelight.findings import Result
     from sidelight.stats import Plan
 
 
@@ -28,9 +27,11 @@ def command(
             help="For topic: a file's folder is its class, a file a group.",
         ),
     ] = False,
-) -> "Result":
+) -> Audit:
     """Test what recorded traffic gives away to someone who cannot decrypt it."""
-    from sidelight.checks.capture.audit import audit_capture
+    from sidelight.checks.capture.audit import ANALYSES, audit_capture, target_of
+    from sidelight.checks.selection import selected
 
-    named = None if checks is None else checks.split(",")
+    named = None if checks is None else selected(checks.split(","), ANALYSES)
+    yield target_of(files)
     return audit_capture(files, plan, named, classes_from_folders=classes_from_folders)

@@ -7,11 +7,10 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 from typer import Option
 
-from sidelight.cli.audit.options import audit_command
+from sidelight.cli.audit.options import Audit, audit_command
 from sidelight.errors import SidelightError
 
 if TYPE_CHECKING:
-    from sidelight.findings import Result
     from sidelight.stats import Plan
 
 _RETRY_ROOM = 1.1
@@ -64,7 +63,7 @@ def command(
     i_own_this: Annotated[
         bool, Option("--i-own-this", help="Needed for a host that is not loopback.")
     ] = False,
-) -> "Result":
+) -> Audit:
     """Test what a live server gives away to the network and to other tenants."""
     from sidelight.stream.client.address import address_of
     from sidelight.terminal import note
@@ -81,6 +80,7 @@ def command(
 
     from sidelight.checks.endpoint import audit as endpoint_audit
     from sidelight.checks.selection import selected
+    from sidelight.findings import Target
     from sidelight.stream.client.budget import Budget
     from sidelight.stream.client.endpoint import Endpoint
     from sidelight.stream.client.topic_files import read_topics
@@ -95,6 +95,10 @@ def command(
     workload = replace(WORKLOADS[effort], primes=primes, identify_temperature=identify)
     if topic_file:
         workload = replace(workload, topics=read_topics(topic_file))
+
+    if ca_file and not ca_file.exists():
+        raise SidelightError(f"--ca-file {ca_file} does not exist")
+    yield Target(kind="endpoint", name=address_of(url, i_own_this=i_own_this).base)
 
     cost = endpoint_audit.worst_case(named, workload)
     budget = Budget(max_requests or math.ceil(cost.requests * _RETRY_ROOM), rate)

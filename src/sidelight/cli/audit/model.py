@@ -3,12 +3,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from sidelight.cli.audit.options import audit_command
+from sidelight.cli.audit.options import Audit, audit_command
 from sidelight.cli.gemm_options import Input, Noise, PriorsFile, Python, Simulate, Top, Verify
 from sidelight.errors import SidelightError
 
 if TYPE_CHECKING:
-    from sidelight.findings import Result
     from sidelight.stats import Plan
 
 
@@ -37,7 +36,7 @@ def command(
     noise: Noise = 0.01,
     *,
     plan: "Plan",
-) -> "Result":
+) -> Audit:
     """Measure how much of a model's architecture its matrix multiplies give away."""
     from sidelight.checks.model.gemm_shape import coverage_warnings, gemm_shape
     from sidelight.findings import Result, Target
@@ -49,14 +48,16 @@ def command(
         raise SidelightError("--budget pads a hardened model: add --harden")
     check_noise(noise)
     assumed = read_priors(priors)
-    traced = trace_model(model, Setup(parse_input(shape), passes, threads, python, harden, budget))
+    setup = Setup(parse_input(shape), passes, threads, python, harden, budget)
+    yield (target := Target(kind="model", name=model))
+    traced = trace_model(model, setup)
     if simulate and traced.hardened:
         raise SidelightError("a hardened model is judged on its exact trace: leave out --simulate")
     if simulate:
         traced = replace(traced, trace=observe(traced.trace, simulate, noise, plan.rng()))
     finding = gemm_shape(traced, assumed, top=top, verified=verify)
     return Result.of(
-        Target(kind="model", name=model),
+        target,
         [finding],
         settings={
             "input": traced.public.input,

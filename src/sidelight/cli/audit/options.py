@@ -3,7 +3,7 @@
 import inspect
 import re
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
@@ -14,15 +14,19 @@ from sidelight.errors import SidelightError
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
-    from sidelight.findings import Result
+    from sidelight.findings import Result, Target
     from sidelight.report.gate import Gate
     from sidelight.stats import MinEffect
 
 _EFFECT_UNITS = {"": 1.0, "s": 1.0, "ms": 1e-3, "us": 1e-6, "µs": 1e-6, "ns": 1e-9, "%": 0.01}
 
+Audit = Generator["Target", None, "Result"]
+"""An audit checks its options and yields its target. Only after that may it read or send anything,
+so `audit all` can check every target before it starts on the first."""
 
-def audit_command(audit: Callable[..., "Result"]) -> Callable[..., None]:
-    """Make a command of a function that takes its own options and `plan`, and returns a result."""
+
+def audit_command(audit: Callable[..., Audit]) -> Callable[..., None]:
+    """Make a command of a function that takes its own options and `plan`."""
 
     def command(
         *,
@@ -44,26 +48,18 @@ def audit_command(audit: Callable[..., "Result"]) -> Callable[..., None]:
         fail_on: FailOn = "info",
         **options: Any,
     ) -> None:
-        from sidelight.findings import Result
+        from sidelight.report.baselines import read_baselines
         from sidelight.report.gate import Gate
         from sidelight.report.wording import named
-        from sidelight.stats import Plan
         from sidelight.terminal import note
         from sidelight.text import printable
 
-        if not 0 < alpha < 1:
-            raise SidelightError(f"--alpha must lie between 0 and 1, not {alpha}")
-        seed = secrets.randbits(32) if seed is None else seed
-        plan = Plan(alpha, seed, None if min_effect is None else _parse_effect(min_effect))
-        gate = Gate(fail_on, Result.load(baseline) if baseline else None)
-        result = audit(plan=plan, **options)
-        settings = {"alpha": alpha, "min_effect": min_effect, **result.settings}
-        result = result.model_copy(update={"seed": seed, "settings": settings})
-        if gate.baseline and gate.baseline.target != result.target:
-            note(
-                f"{baseline} accepts nothing here: its target is "
-                f"{printable(named(gate.baseline.target))}."
-            )
+        gate = Gate(fail_on, read_baselines(baseline or ()))
+        _, run = prepared(audit, seed=seed, alpha=alpha, min_effect=min_effect, **options)
+        result = run()
+        if baseline and not gate.baselines_of(result):
+            held = f"its target is {named(gate.baselines[0].target)}" if gate.baselines else "empty"
+            note(printable(f"{baseline[0]} accepts nothing here: {held}."))
         show(_render(result, gate, output_format), out)
         raise typer.Exit(gate.exit_code(result))
 
@@ -76,7 +72,37 @@ def audit_command(audit: Callable[..., "Result"]) -> Callable[..., None]:
     command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     command.__doc__ = audit.__doc__
+    command.audit = audit  # type: ignore[attr-defined]
     return command
+
+
+def prepared(
+    audit: Callable[..., Audit],
+    *,
+    seed: int | None,
+    alpha: float,
+    min_effect: str | None,
+    **options: Any,
+) -> tuple["Target", Callable[[], "Result"]]:
+    """Check an audit's options. Gives its target, and the function that carries it out."""
+    from sidelight.report.advice import with_fixes
+    from sidelight.stats import Plan
+
+    if not 0 < alpha < 1:
+        raise SidelightError(f"--alpha must lie between 0 and 1, not {alpha}")
+    seed = secrets.randbits(32) if seed is None else seed
+    plan = Plan(alpha, seed, None if min_effect is None else _parse_effect(min_effect))
+    steps = audit(plan=plan, **options)
+
+    def run() -> "Result":
+        try:
+            next(steps)
+        except StopIteration as finished:
+            result: Result = finished.value
+        settings = {"alpha": alpha, "min_effect": min_effect, **result.settings}
+        return with_fixes(result).model_copy(update={"seed": seed, "settings": settings})
+
+    return next(steps), run
 
 
 def _render(result: "Result", gate: "Gate", output_format: str) -> "RenderableType":

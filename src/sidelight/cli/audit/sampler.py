@@ -3,12 +3,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from sidelight.cli.audit.options import audit_command
+from sidelight.cli.audit.options import Audit, audit_command
 from sidelight.errors import SidelightError
 from sidelight.files.models import DEFAULT_MODEL, full_name
 
 if TYPE_CHECKING:
-    from sidelight.findings import Result
     from sidelight.stats import Plan
 
 _LARGEST_BATCH = 512
@@ -40,16 +39,18 @@ def command(
     ] = "1,4,32",
     *,
     plan: "Plan",
-) -> "Result":
+) -> Audit:
     """Test whether a top-p sampler gives away its nucleus sizes."""
     from sidelight.checks.sampler.audit import CHECKS, audit_sampler
     from sidelight.checks.selection import selected
+    from sidelight.findings import Target
     from sidelight.nucleus.samplers.adapters import SamplerSpec
     from sidelight.nucleus.samplers.sample_text import text_rows
 
     spec = SamplerSpec(sampler, top_p, top_k)
     named = None if checks is None else selected(checks.split(","), CHECKS)
     batches = _batches(batch_sizes)
+    yield Target(kind="sampler", name=spec.name)
     return audit_sampler(
         spec,
         text_rows(model, text),

@@ -3,10 +3,9 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from sidelight.cli.audit.options import audit_command
+from sidelight.cli.audit.options import Audit, audit_command
 
 if TYPE_CHECKING:
-    from sidelight.findings import Result
     from sidelight.stats import Plan
 
 
@@ -30,16 +29,17 @@ def command(
     ] = None,
     *,
     plan: "Plan",
-) -> "Result":
+) -> Audit:
     """Test whether two classes of durations, from any harness, differ."""
     from sidelight.checks.timings.timings import order_warnings, timings
     from sidelight.files.durations import Choice, read_durations
     from sidelight.findings import Result, Target
 
+    yield (target := Target(kind="timings", name=str(file)))
     durations = read_durations(file, Choice(class_column, tuple(time_column or ()), time_unit))
     finding = timings(durations, plan)
     return Result.of(
-        Target(kind="timings", name=str(file)),
+        target,
         [finding],
         warnings=durations.warnings + order_warnings(finding),
     )

@@ -1,13 +1,14 @@
 """Results as JUnit XML: a suite for each result and a case for each check.
 
-A case fails where the audit would exit with 1, and is an error where it would exit with 3.
+A case fails where the audit would exit with 1, and is an error where it would exit with 2 or 3.
 """
 
 from collections.abc import Sequence
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from sidelight.findings import Finding, Result
+from sidelight.findings import Result
 from sidelight.report.gate import Gate, unanswered
+from sidelight.report.overview import LEAKING, Entry, Pair, standing
 from sidelight.report.wording import WHO, figures, named, not_probed, probed
 from sidelight.text import printable
 
@@ -27,17 +28,21 @@ def render(results: Sequence[Result], gate: Gate) -> str:
 def _suite(result: Result, gate: Gate) -> Element:
     name, doubtful = printable(named(result.target)), unanswered(result)
     suite = Element("testsuite", name=name)
-    for finding in result.findings:
-        case = SubElement(suite, "testcase", name=printable(finding.check), classname=name)
-        message, explanation = printable(finding.summary), _explanation(finding)
-        if gate.fails(finding):
+    if result.error or not result.findings:
+        case = SubElement(suite, "testcase", name="audit", classname=name)
+        SubElement(case, "error", type="failed", message=printable(result.error or "No check ran."))
+    for entry in standing(Pair(result), gate).entries:
+        case = SubElement(suite, "testcase", name=printable(entry.check), classname=name)
+        finding, explanation = entry.now, _explanation(entry)
+        message = printable(finding.summary) if finding else "It was not run."
+        if finding and gate.fails(finding):
             SubElement(case, "failure", type=finding.severity, message=message).text = explanation
             continue
-        if finding.verdict == "leak":
-            SubElement(case, "skipped", message=f"A leak, but {gate.excuse(finding)}: {message}")
-        elif finding.check in doubtful:
-            SubElement(case, "error", type=finding.verdict, message=message)
-        elif finding.verdict == "skipped":
+        if entry.excuse:
+            SubElement(case, "skipped", message=f"A leak, but {entry.excuse}: {message}")
+        elif entry.check in doubtful:
+            SubElement(case, "error", type=entry.status, message=message)
+        elif entry.status not in ("clear", "fixed"):
             SubElement(case, "skipped", message=message)
         SubElement(case, "system-out").text = explanation
     if result.warnings:
@@ -45,13 +50,17 @@ def _suite(result: Result, gate: Gate) -> Element:
     return suite
 
 
-def _explanation(finding: Finding) -> str:
-    lines = [
-        finding.summary,
-        figures(finding) if finding.verdict != "skipped" else "",
-        probed(finding),
-        *not_probed(finding),
-        f"Seen by {WHO[finding.observer]}." if finding.verdict == "leak" else "",
-        f"Fix: {finding.fix}" if finding.fix else "",
-    ]
+def _explanation(entry: Entry) -> str:
+    lines = []
+    if finding := entry.now:
+        lines += [
+            finding.summary,
+            figures(finding) if finding.verdict != "skipped" else "",
+            probed(finding),
+            *not_probed(finding),
+            f"Seen by {WHO[finding.observer]}." if finding.verdict == "leak" else "",
+        ]
+    lines.append(entry.note)
+    if entry.advice:
+        lines.append(f"{'Fix' if entry.status in LEAKING else 'Next'}: {entry.advice}")
     return "\n".join(printable(line) for line in lines if line)

@@ -1,7 +1,7 @@
 """Results as SARIF 2.1.0, for code-scanning dashboards.
 
-Only leaks are results, since dashboards raise an alert for each result. Checks that gave no answer,
-or left something out, are notifications. Every verdict stands in the run's properties.
+GitHub raises an alert for each result, ignores `suppressions`, and hides notifications. So a leak
+in the baseline is only a notification, and a check or target that gave no answer is a result.
 """
 
 import json
@@ -12,7 +12,8 @@ from urllib.parse import quote
 
 from sidelight import __version__
 from sidelight.findings import Finding, Result, Target
-from sidelight.report.gate import Gate, rank
+from sidelight.report.gate import Gate, rank, unanswered
+from sidelight.report.overview import Entry, Overview, Pair, Standing
 from sidelight.report.wording import WHO, figures, named, not_probed, question
 from sidelight.text import printable, shortened
 
@@ -22,28 +23,37 @@ _SCHEMA = (
 _LEVELS = {"info": "note", "low": "note", "medium": "warning", "high": "error"}
 # GitHub reads these scores back as low, medium and high.
 _SCORES = {"info": "0.1", "low": "3.0", "medium": "5.5", "high": "8.0"}
+_UNDECIDED = {
+    "id": "undecided",
+    "shortDescription": {"text": "An audit gave no answer."},
+    "fullDescription": {"text": "A target was not audited, or a check could not rule a leak out."},
+    "help": {"text": "The message says what would settle it."},
+}
+_BASELINE_STATES = {"new": "new", "worse": "updated"}
 
 
 def render(results: Sequence[Result], gate: Gate) -> str:
+    overview = Overview.of(map(Pair, results), gate)
     found = [(result.target, finding) for result in results for finding in result.findings]
     by_severity = sorted((finding for _, finding in found), key=lambda f: rank(f.severity))
     worst = {finding.check: finding for finding in by_severity}
-    # One run, because GitHub refuses several runs of one tool in an upload.
+    alerts = [alert for target in overview.targets for alert in _alerts(target, gate)]
+    rules = [_rule(worst[check]) for check in sorted(worst)]
+    if _UNDECIDED["id"] in {alert["ruleId"] for alert in alerts} - worst.keys():
+        rules.append(_UNDECIDED)
+    notifications = [n for target in overview.targets for n in _notifications(target, gate)]
+    # One run, because GitHub refuses several runs of one tool in an upload. It would also discard
+    # every result of a run that was called unsuccessful.
     run = {
-        "tool": {
-            "driver": {
-                "name": "Sidelight",
-                "semanticVersion": __version__,
-                "rules": [_rule(worst[check]) for check in sorted(worst)],
-            }
-        },
+        "tool": {"driver": {"name": "Sidelight", "semanticVersion": __version__, "rules": rules}},
         "invocations": [
             {
-                "executionSuccessful": True,
-                "toolExecutionNotifications": [n for r in results for n in _notifications(r)],
+                "executionSuccessful": not all(result.error for result in results),
+                "exitCode": overview.exit_code,
+                "toolExecutionNotifications": notifications,
             }
         ],
-        "results": [_alert(target, f, gate) for target, f in found if f.verdict == "leak"],
+        "results": alerts,
         "properties": {"verdicts": [_verdict(target, finding) for target, finding in found]},
     }
     return json.dumps({"$schema": _SCHEMA, "version": "2.1.0", "runs": [run]}, indent=2)
@@ -51,7 +61,8 @@ def render(results: Sequence[Result], gate: Gate) -> str:
 
 def _verdict(target: Target, finding: Finding) -> dict[str, Any]:
     kept = {"check", "verdict", "coverage"}
-    return {"target": target.name, **finding.model_dump(mode="json", include=kept)}
+    names = {"target": target.name, "label": target.label}
+    return names | finding.model_dump(mode="json", include=kept)
 
 
 def _gaps(finding: Finding) -> str:
@@ -64,53 +75,81 @@ def _rule(finding: Finding) -> dict[str, Any]:
         "id": finding.check,
         "shortDescription": _message(asked),
         "fullDescription": _message(f"{asked} A leak is seen by {WHO[finding.observer]}."),
-        "help": _message(finding.fix or asked),
+        "help": _message("Each alert gives the fix for its own target."),
         "properties": {"tags": ["security"], "security-severity": _SCORES[finding.severity]},
     }
 
 
-def _alert(target: Target, finding: Finding, gate: Gate) -> dict[str, Any]:
-    fix = f" Fix: {finding.fix}" if finding.fix else ""
+def _alerts(target: Standing, gate: Gate) -> Iterator[dict[str, Any]]:
+    result, doubtful = target.result, unanswered(target.result)
+    if result.error or not result.findings:
+        said = f"Not audited: {result.error or 'no check ran'}"
+        yield _alert(result, "undecided", "error", said, result.target.finding_id("undecided"))
+    for entry in target.entries:
+        finding = entry.now
+        if finding and finding.verdict == "leak" and not gate.accepts(finding):
+            yield _leak(result, entry, finding)
+        elif entry.check in doubtful and not (finding and finding.verdict in ("leak", "clear")):
+            key = f"undecided-{result.target.finding_id(entry.check)}"
+            yield _alert(result, "undecided", "warning", f"{_said(entry)} {entry.advice}", key)
+
+
+def _leak(result: Result, entry: Entry, finding: Finding) -> dict[str, Any]:
+    fix = f"Fix: {entry.advice}" if entry.advice else ""
+    parts = [f"{finding.summary} ({figures(finding)}){_gaps(finding)}", entry.note, fix]
+    said = " ".join(filter(None, parts))
+    alert = _alert(result, finding.check, _LEVELS[finding.severity], said, finding.id)
     kept = {"severity", "observer", "evidence", "p_value", "effect", "samples"}
-    alert = {
-        "ruleId": finding.check,
-        "level": _LEVELS[finding.severity],
-        "message": _message(f"{finding.summary} ({figures(finding)}){_gaps(finding)}{fix}"),
-        "locations": [_location(target)],
-        "properties": finding.model_dump(mode="json", include=kept),
-    }
-    if finding.id:
-        # GitHub follows an alert by this key alone, and a target has no line for it to hash.
-        alert["partialFingerprints"] = {"primaryLocationLineHash": finding.id}
-    if gate.baseline:
-        alert["baselineState"] = "unchanged" if gate.accepts(finding) else "new"
-        accepted = {"kind": "external", "justification": "In the baseline."}
-        alert["suppressions"] = [accepted] if gate.accepts(finding) else []
+    alert["properties"] = finding.model_dump(mode="json", include=kept)
+    if state := _BASELINE_STATES.get(entry.status):
+        alert["baselineState"] = state
     return alert
 
 
-def _notifications(result: Result) -> Iterator[dict[str, Any]]:
-    place = [_location(result.target)]
-    for finding in result.findings:
-        if finding.verdict != "leak" and (finding.verdict != "clear" or not_probed(finding)):
-            said = f"{finding.check} is {finding.verdict}: {finding.summary}{_gaps(finding)}"
-            yield {
-                "level": "warning" if finding.verdict == "inconclusive" else "note",
-                "message": _message(said),
-                "associatedRule": {"id": finding.check},
-                "locations": place,
-            }
-    for warning in result.warnings:
+def _alert(result: Result, rule: str, level: str, said: str, key: str) -> dict[str, Any]:
+    label = result.target.label
+    message = _message(f"{label}: {said}" if label else said)
+    alert = {"ruleId": rule, "level": level, "message": message, "locations": [_location(result)]}
+    # GitHub follows an alert by this key alone, and a target has no line for it to hash.
+    return alert | ({"partialFingerprints": {"primaryLocationLineHash": key}} if key else {})
+
+
+def _said(entry: Entry) -> str:
+    if entry.now is None:
+        return f"{entry.check} is {entry.status}: it was not run."
+    state = f"a leak {entry.excuse}" if entry.excuse else entry.now.verdict
+    return f"{entry.check} is {state}: {entry.now.summary}{_gaps(entry.now)}"
+
+
+def _notifications(target: Standing, gate: Gate) -> Iterator[dict[str, Any]]:
+    place = [_location(target.result)]
+    if error := target.result.error:
+        yield {"level": "error", "message": _message(error), "locations": place}
+    for entry in target.entries:
+        finding = entry.now
+        if finding and finding.verdict == "leak" and not gate.accepts(finding):
+            continue
+        if not finding or finding.verdict != "clear" or not_probed(finding):
+            quiet = entry.status in ("clear", "fixed", "skipped", "unchanged")
+            level = "note" if quiet else "warning"
+            rule = {"associatedRule": {"id": entry.check}} if finding else {}
+            yield {"level": level, "message": _message(_said(entry)), "locations": place, **rule}
+    for warning in target.warnings:
         yield {"level": "warning", "message": _message(warning), "locations": place}
 
 
-def _location(target: Target) -> dict[str, Any]:
-    """GitHub needs a relative path for every alert, and refuses an upload that holds a URL."""
-    path = re.sub(r"^[a-z]+://", "", printable(target.name).replace("\\", "/"))
+def _location(result: Result) -> dict[str, Any]:
+    """A target's line in its config file, or else its name: GitHub needs a relative path and a
+    whole region for every alert, and refuses an upload that holds a URL."""
+    path, line = result.settings.get("config_file"), result.settings.get("config_line")
+    if not (isinstance(path, str) and isinstance(line, int) and line > 0):
+        path, line = result.target.name, 1
+    path = re.sub(r"^[a-z]+://", "", printable(path).replace("\\", "/"))
     uri = quote(shortened(path.lstrip("/"), 200)) or "target"
+    region = {"startLine": line, "startColumn": 1, "endLine": line, "endColumn": 2}
     return {
-        "physicalLocation": {"artifactLocation": {"uri": uri}, "region": {"startLine": 1}},
-        "logicalLocations": [{"fullyQualifiedName": named(target), "kind": "resource"}],
+        "physicalLocation": {"artifactLocation": {"uri": uri}, "region": region},
+        "logicalLocations": [{"fullyQualifiedName": named(result.target), "kind": "resource"}],
     }
 
 

@@ -3,10 +3,8 @@
 import base64
 import json
 import re
-from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 from markupsafe import Markup
@@ -15,122 +13,81 @@ from sidelight import __version__
 from sidelight.errors import SidelightError
 from sidelight.findings import Finding, Result
 from sidelight.report import wording
-from sidelight.report.comparison import Change, compare_results, made_at
-from sidelight.report.gate import Gate, rank
-from sidelight.report.page.pictures import pictures
+from sidelight.report.gate import Gate
+from sidelight.report.overview import CHANGED, DOUBTFUL, LEAKING, STATUSES, Entry, Overview, Pair
+from sidelight.report.page import opening
+from sidelight.report.page.opening import Place
+from sidelight.report.page.pictures import pictures, side_by_side
+from sidelight.report.page.pictures.canvas import Listing, Plot
 from sidelight.terminal import progress
-from sidelight.text import counted, printable, shortened
+from sidelight.text import printable, shortened
 
-MOST_FINDINGS = 500
+__all__ = ["Pair", "render"]
 
-_OPEN = ("new", "remaining", "leak")
-_DOUBTFUL = ("unconfirmed", "inconclusive")
-_ORDER = (*_OPEN, *_DOUBTFUL, "fixed", "skipped", "clear")
-
-
-class Pair(NamedTuple):
-    """An audit and, if there was one, the same audit after a fix."""
-
-    before: Result
-    after: Result | None = None
-    title: str = ""
-    fix: str = ""
-    """What changed between the two, in a few words."""
-    cost: str = ""
-    """What the fix cost or saved, as measured."""
-
-    @property
-    def audits(self) -> list[tuple[str, Result]]:
-        sides = [("Before", self.before), ("After", self.after)] if self.after else []
-        return sides or [("", self.before)]
-
-
-@dataclass(eq=False)
-class _Card:
-    """One check in one section."""
-
-    status: str
-    finding: Finding
-    sides: list[tuple[str, Finding | None]]
-    note: str = ""
-
-
-@dataclass(frozen=True)
-class _Section:
-    pair: Pair
-    warnings: list[str]
-    cards: list[_Card]
+MOST_FINDINGS = 5000
+MOST_DRAWN = 30
+"""Findings that get pictures, the most pressing first. Each takes a tenth of a second or more."""
 
 
 def render(pairs: Iterable[Pair | tuple[Result, Result | None]], gate: Gate | None = None) -> str:
-    sections = [_section(Pair(*pair), gate or Gate()) for pair in pairs]
-    results = [result for section in sections for _, result in section.pair.audits]
-    findings = [finding for result in results for finding in result.findings]
-    if len(findings) > MOST_FINDINGS:
-        raise SidelightError(f"{len(findings):,} findings: the limit is {MOST_FINDINGS} a report")
-    drawn = {}
-    with progress("Drawing", len(findings)) as advance:
-        for finding in findings:
-            drawn[id(finding)] = pictures(finding)
-            advance(1)
-    rows = sorted(((s, card) for s in sections for card in s.cards), key=lambda r: _urgency(r[1]))
-    counts = Counter(card.status for _, card in rows)
+    given, gate = [Pair(*pair) for pair in pairs], gate or Gate()
+    count = sum(len(result.findings) for pair in given for _, result in pair.audits)
+    if count > MOST_FINDINGS:
+        raise SidelightError(f"{count:,} findings: the limit is {MOST_FINDINGS:,} a report")
+    overview = Overview.of(given, gate)
+    targets = sorted(overview.targets, key=lambda target: target.urgency)
+    places = [Place(target, entry) for target in targets for entry in target.entries]
+    places.sort(key=lambda place: place.entry.urgency)
+
+    def having(statuses: Sequence[str]) -> dict[tuple[str, str, str], list[Place]]:
+        chosen = (place for place in places if place.entry.status in statuses)
+        return opening.grouped(chosen, lambda e: [(e.status, e.check, e.excuse)])
+
+    audited = {id(old) for target in targets for old in gate.baselines_of(target.result)}
+    counts = overview.counts
     return _template().render(
-        headline=_headline(counts),
-        tally=[(status, counts[status]) for status in _ORDER if counts[status]],
-        rows=rows,
-        anchors={card: f"finding-{number}" for number, (_, card) in enumerate(rows, 1)},
-        partial=[card for _, card in rows if _is_partly_clear(card)],
-        sections=sections,
-        pictures_of=lambda finding: drawn[id(finding)],
-        dates=sorted({time.date().isoformat() for r in results if (time := made_at(r))}),
+        headline=overview.headline,
+        exit_code=overview.exit_code,
+        scope=opening.scope(targets),
+        tally=[(status, counts[status]) for status in STATUSES if counts[status]],
+        targets=targets,
+        leaks=having(LEAKING),
+        compared=bool(gate.baselines) or any(pair.after for pair in given),
+        changes=having(CHANGED),
+        dropped=[old.target for old in gate.baselines if id(old) not in audited],
+        doubts=having(DOUBTFUL),
+        gaps=opening.grouped(places, opening.gaps),
+        blocks=opening.blocks(targets),
+        anchors={target: f"target-{n}" for n, target in enumerate(targets, 1)}
+        | {place.entry: f"finding-{n}" for n, place in enumerate(places, 1)},
+        sides={place.entry: _sides(place) for place in places},
+        drawn=_drawn(places),
         version=__version__,
     )
 
 
-def _section(pair: Pair, gate: Gate) -> _Section:
-    if pair.after is None:
-        warnings = pair.before.warnings
-        cards = [_Card(f.verdict, f, [("", f)]) for f in pair.before.findings]
-    else:
-        difference = compare_results(pair.before, pair.after)
-        warnings = [f"{side}: {text}" for side, result in pair.audits for text in result.warnings]
-        warnings += difference.warnings
-        cards = list(map(_card_of, difference.changes))
-    for card in cards:
-        if card.status in _OPEN and (excuse := gate.excuse(card.finding)):
-            card.note = f"{card.note} It does not fail the build, being {excuse}.".strip()
-    return _Section(pair, warnings, sorted(cards, key=_urgency))
+def _sides(place: Place) -> list[tuple[str, Finding | None]]:
+    target, entry = place
+    if target.pair.after:
+        return [("Before", entry.was), ("After", entry.now)]
+    changed = entry.was and entry.status in CHANGED
+    return [("Baseline", entry.was), ("Now", entry.now)] if changed else [("", entry.now)]
 
 
-def _card_of(change: Change) -> _Card:
-    latest = change.after.verdict if change.after else "skipped"
-    status = latest if change.status == "unanswered" else change.status
-    sides = [("Before", change.before), ("After", change.after)]
-    return _Card(status, change.finding, sides, change.note)
-
-
-def _is_partly_clear(card: _Card) -> bool:
-    latest = card.sides[-1][1]
-    coverage = latest.coverage if latest and latest.verdict == "clear" else None
-    return bool(coverage and coverage.not_probed)
-
-
-def _urgency(card: _Card) -> tuple[int, int]:
-    place = 0 if card.status in _OPEN else _ORDER.index(card.status)
-    return place, -rank(card.finding.severity)
-
-
-def _headline(counts: Counter[str]) -> str:
-    clauses = (
-        (sum(counts[status] for status in _OPEN), "leak", "to fix"),
-        (counts["fixed"], "leak", "fixed"),
-        (counts["unconfirmed"], "leak", "not shown to be fixed"),
-        (counts["inconclusive"], "check", "inconclusive"),
-    )
-    said = ", ".join(f"{counted(count, noun)} {state}" for count, noun, state in clauses if count)
-    clear = counts["clear"]
-    return said or (f"No leak seen in {counted(clear, 'check')}" if clear else "No check ran")
+def _drawn(places: Sequence[Place]) -> dict[Entry, list[list[Plot | Listing]]]:
+    """For each entry that gets pictures, those of each of its sides."""
+    drawn, left = {}, MOST_DRAWN
+    with progress("Drawing", MOST_DRAWN) as advance:
+        for place in sorted(places, key=lambda place: place.entry.status not in CHANGED):
+            sides = [finding for _, finding in _sides(place)]
+            found = [finding for finding in sides if finding]
+            if left <= 0:
+                break
+            each = side_by_side(*found) if found[1:] else list(map(pictures, found))
+            left -= sum(map(bool, each))
+            advance(sum(map(bool, each)))
+            drawn[place.entry] = [each.pop(0) if finding else [] for finding in sides]
+    return drawn
 
 
 def _template() -> Template:
@@ -149,6 +106,8 @@ def _template() -> Template:
         "figures": wording.figures,
         "probed": wording.probed,
         "question": wording.question,
+        "gives_away": wording.gives_away,
+        "tally": wording.tally,
         "who": wording.WHO.get,
     }
     return environment.get_template("page.html")
@@ -167,6 +126,5 @@ def _stored(value: Any) -> str:
     """A value from `details`, `settings` or `environment`, short enough to read."""
     if isinstance(value, float):
         return f"{value:.4g}"
-    return shortened(
-        value if isinstance(value, str) else json.dumps(value, ensure_ascii=False), 400
-    )
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= 400 else f"{text[:200]}…{text[-200:]}"

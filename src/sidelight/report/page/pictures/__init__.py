@@ -1,12 +1,13 @@
 """The pictures of a finding, drawn from its `raw` and `details` alone."""
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 from sidelight.checks import registry
 from sidelight.findings import Finding
 from sidelight.report.page.pictures import classes, gemm, nucleus, stream
-from sidelight.report.page.pictures.canvas import Listing, NothingToDrawError, Plot, drawing
+from sidelight.report.page.pictures.canvas import Listing, NothingToDrawError, Plot, Scale, drawing
 
 _Draw = Callable[[Finding], Plot | Listing]
 
@@ -22,20 +23,32 @@ class _Stored(dict[str, Any]):
         raise NothingToDrawError
 
 
-def pictures(finding: Finding) -> list[Plot | Listing]:
+def side_by_side(*findings: Finding) -> list[list[Plot | Listing]]:
+    """The pictures of a before and an after, each kind on one scale."""
+    scales: defaultdict[_Draw, Scale] = defaultdict(Scale)
+    for finding in findings:
+        pictures(finding, scales)
+    for scale in scales.values():
+        scale.measuring = False
+    return [pictures(finding, scales) for finding in findings]
+
+
+def pictures(finding: Finding, scales: Mapping[_Draw, Scale] | None = None) -> list[Plot | Listing]:
     """A picture that fails leaves a listing that says so. One without samples is left out."""
     raw = _Stored({name: kept for name, kept in finding.raw.items() if kept not in ([], {}, None)})
     finding = finding.model_copy(update={"raw": raw, "details": _Stored(finding.details)})
     names = registry.lookup(finding.check).pictures if finding.check in registry.NAMES else ()
-    drawn = [_attempt(_DRAWINGS[name], finding) for name in names]
+    drawn = [_attempt(_DRAWINGS[name], finding, scales) for name in names]
     if not any(drawn):
-        drawn = [_attempt(classes.two_classes, finding)]
+        drawn = [_attempt(classes.two_classes, finding, scales)]
     return [picture for picture in drawn if picture]
 
 
-def _attempt(draw: _Draw, finding: Finding) -> Plot | Listing | None:
+def _attempt(
+    draw: _Draw, finding: Finding, scales: Mapping[_Draw, Scale] | None
+) -> Plot | Listing | None:
     try:
-        with drawing():
+        with drawing(None if scales is None else scales[draw]):
             return draw(finding)
     except NothingToDrawError:
         return None

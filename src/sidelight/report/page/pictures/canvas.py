@@ -4,7 +4,8 @@ import io
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ INK, DARK, LIGHT, ACCENT, GREY = "#1c2430", "#1f4e8c", "#a9c4e8", "#c8500a", "#7
 _WIDTH_INCHES = 4.6
 _MOST_POINTS = 900
 _STYLE = {
+    "savefig.transparent": True,  # the page has a dark theme
     "svg.fonttype": "none",
     "svg.hashsalt": "sidelight",  # the same results give the same bytes
     "text.parse_math": False,  # a class may be called "$x$"
@@ -63,8 +65,35 @@ class Listing:
     rows: list[tuple[str, str]]
 
 
+@dataclass
+class Scale:
+    """What the pictures of a before and an after share. Both are drawn twice: first to measure."""
+
+    measuring: bool = True
+    unit: tuple[float, str] | None = None
+    largest: float = 0.0
+    limits: dict[tuple[str, ...], list[float]] = field(default_factory=dict)
+    """By an axis's direction, kind and labels."""
+
+    def fit(self, axes: Axes) -> None:
+        sideways = "x", axes.get_xscale(), axes.get_xlabel()
+        upward = "y", axes.get_yscale(), axes.get_ylabel(), axes.get_title("left")
+        for key, axis, apply in (
+            (sideways, axes.xaxis, axes.set_xlim),
+            (upward, axes.yaxis, axes.set_ylim),
+        ):
+            if any(key[2:]):
+                ends = self.limits.setdefault(key, [])
+                ends += list(axis.get_view_interval())
+                apply(min(ends), max(ends))
+
+
+_scale: ContextVar[Scale | None] = ContextVar("scale", default=None)
+
+
 @contextmanager
-def drawing() -> Iterator[None]:
+def drawing(scale: Scale | None = None) -> Iterator[None]:
+    _scale.set(scale)
     # The browser sets the text, so a glyph that matplotlib's font lacks is no cause for a warning.
     with style.context(["default", _STYLE]), warnings.catch_warnings(action="ignore"):
         yield
@@ -77,6 +106,11 @@ def panels(count: int = 1, height_inches: float = 2.6, **sharing: Any) -> tuple[
 
 
 def plot(figure: Figure, caption: str) -> Plot:
+    if scale := _scale.get():
+        for axes in figure.axes:
+            scale.fit(axes)
+        if scale.measuring:
+            return Plot(caption, b"")
     keyed = {
         name: handle
         for axes in figure.axes
@@ -127,14 +161,28 @@ def bulk(*series: Numbers) -> tuple[float, float]:
 def beyond(values: Numbers, limits: tuple[float, float]) -> str:
     """The sentence that owns up to what a picture leaves out."""
     count = int(np.sum((values < limits[0]) | (values > limits[1])))
-    return f" {count:,} of {len(values):,} lie beyond the axis." if count else ""
+    return f" {count:,} of {len(values):,} lie beyond what is drawn." if count else ""
+
+
+def within(values: Numbers, limits: tuple[float, float]) -> Numbers:
+    """Without what `beyond` counts, which a shared scale might otherwise bring into view."""
+    return np.where((values < limits[0]) | (values > limits[1]), np.nan, values)
+
+
+def largest(value: float) -> float:
+    """`value`, or that of the picture beside this one."""
+    scale = _scale.get() or Scale()
+    scale.largest = max(scale.largest, value)
+    return scale.largest
 
 
 def time_unit(seconds: Numbers) -> tuple[float, str]:
     """The factor and the name of the unit in which these durations read best."""
     typical = float(np.percentile(np.abs(seconds), 75))
     units = ((1.0, "s"), (1e3, "ms"), (1e6, "µs"))
-    return next(((scale, unit) for scale, unit in units if typical * scale >= 1), (1e9, "ns"))
+    shared = _scale.get() or Scale()
+    shared.unit = shared.unit or next((u for u in units if typical * u[0] >= 1), (1e9, "ns"))
+    return shared.unit
 
 
 def plain_ticks(*axes: Axis) -> None:

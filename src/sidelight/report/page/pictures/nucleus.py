@@ -45,7 +45,7 @@ def _against_size(sizes: Numbers, observed: Numbers, name: str) -> Plot:
     centres, medians = (np.array([np.median(v[band]) for band in bands]) for v in (sizes, observed))
     limits = canvas.bulk(observed, *medians[:, None])
     figure, (axes,) = canvas.panels()
-    steps = canvas.thinned(sizes), canvas.thinned(observed)
+    steps = canvas.thinned(sizes), canvas.thinned(canvas.within(observed, limits))
     axes.plot(*steps, "o", ms=2.4, mew=0, alpha=0.45, color=DARK, label="One step")
     axes.plot(centres, medians, "o-", ms=4, lw=2, color=ACCENT, label="Median")
     axes.set(xlabel="Tokens in the nucleus", ylabel=name, ylim=limits)

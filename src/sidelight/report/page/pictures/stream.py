@@ -21,8 +21,8 @@ def sizes_and_lengths(finding: Finding) -> Plot:
     # A capture holds no text, and the lengths that it infers are the sizes over again.
     known = not finding.details.get("inferred") and finding.raw.get("lengths")
     figure, (*above, wire) = canvas.panels(2 if known else 1, 2.9 if known else 2.2, sharex=True)
-    wire.plot(sizes, "o-", ms=3, lw=1, color=ACCENT)
     low, high = canvas.bulk(sizes)
+    wire.plot(canvas.within(sizes, (low - 1, high + 1)), "o-", ms=3, lw=1, color=ACCENT)
     wire.set(title="Size on the wire", xlabel="Write", ylabel="Bytes", ylim=(low - 1, high + 1))
     caption = "Small steps above a constant size would be token lengths."
     for text in above:
@@ -58,7 +58,7 @@ def _timelines(finding: Finding, classes: Sequence[Any], reading: str) -> Plot:
         if sizes and len(answers.setdefault(name, [])) < _ANSWERS_A_CLASS:
             answers[name].append(_arrivals(sizes, gaps))
     rows = [(name, answer) for name in sorted(answers)[:2] for answer in answers[name]]
-    tallest = max(sizes.max() for _, (_, sizes) in rows)
+    tallest = canvas.largest(max(sizes.max() for _, (_, sizes) in rows))
     figure, (axes,) = canvas.panels(1, 0.8 + 0.45 * len(rows))
     for row, (name, (times, sizes)) in enumerate(rows):
         colour = DARK if name == rows[0][0] else ACCENT

@@ -1,0 +1,1 @@
+"""How `audit all` reads, runs and resumes its targets."""

@@ -1,0 +1,54 @@
+"""The folder of a run: a result for each target and, until the run ends, what it has finished."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+
+from sidelight.cli.audit.fleet.targets import Job
+from sidelight.errors import SidelightError
+from sidelight.files.disk import write_atomic
+from sidelight.files.versions import read_json, refuse_newer
+from sidelight.findings import Result
+
+_SCHEMA = 1
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._progress = path / ".unfinished"
+        self._done: dict[str, str] = {}
+
+    def file_of(self, job: Job) -> Path:
+        return self.path / f"{job.name}.json"
+
+    @property
+    def is_unfinished(self) -> bool:
+        return self._progress.exists()
+
+    def start(self, jobs: list[Job], *, resume: bool) -> dict[str, Result]:
+        """Gives the results that an interrupted run finished, with the same settings."""
+        kept = {}
+        if resume and self.is_unfinished:
+            stored = read_json(self._progress, "run again without --resume")
+            stored = stored if isinstance(stored, dict) else {}
+            refuse_newer(self._progress, "schema", stored.get("schema"), _SCHEMA)
+            for job in jobs:
+                with suppress(SidelightError, LookupError, TypeError):
+                    if stored["done"][job.name] == job.digest:
+                        kept[job.name] = Result.load(self.file_of(job))
+                        self._done[job.name] = job.digest
+        self._record()
+        return kept
+
+    def save(self, job: Job, result: Result, *, done: bool) -> None:
+        write_atomic(self.file_of(job), result.model_dump_json() + "\n")
+        if done:
+            self._done[job.name] = job.digest
+            self._record()
+
+    def finish(self) -> None:
+        self._progress.unlink(missing_ok=True)
+
+    def _record(self) -> None:
+        write_atomic(self._progress, json.dumps({"schema": _SCHEMA, "done": self._done}))

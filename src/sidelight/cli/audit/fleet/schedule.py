@@ -1,0 +1,96 @@
+"""Runs the jobs. Files are analysed side by side; whatever is timed has the machine to itself."""
+
+import os
+import pickle
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from sidelight.cli.audit.fleet import worker
+from sidelight.cli.audit.fleet.targets import Job
+from sidelight.errors import SidelightError
+from sidelight.findings import Result, Target
+from sidelight.probes.process import Process, describe_exit, launched
+
+Checked = tuple[Job, Target]
+
+_RECORDED_KINDS = ("timings", "capture")
+_MOST_SIDE_BY_SIDE = 4
+_GRACE_S = 30
+_POLL_S = 0.1
+
+
+@dataclass
+class _Lane:
+    """One worker, and its jobs in order."""
+
+    jobs: Sequence[Checked]
+    folder: Path
+    process: Process
+    done: int = 0
+
+    def collect(self, keep: Callable[[Job, Result], None]) -> None:
+        while self.done < len(self.jobs) and (path := self.folder / f"{self.done}.json").exists():
+            job, target = self.jobs[self.done]
+            try:
+                result = Result.load(path)
+            except SidelightError as error:
+                result = Result.of(target, [], error=f"its result cannot be read: {error}")
+            keep(job, result)
+            self.done += 1
+
+
+def run_jobs(
+    jobs: Sequence[Checked],
+    *,
+    starting: Callable[[Job], None],
+    finished: Callable[[Job, Result], None],
+    cut_short: Callable[[Job, Result], None],
+) -> None:
+    """On Ctrl-C, `cut_short` gets the verdicts that running jobs had reached."""
+    recorded = [pair for pair in jobs if pair[0].kind in _RECORDED_KINDS]
+    width = min(os.cpu_count() or 1, _MOST_SIDE_BY_SIDE)
+    lanes = [recorded[start::width] for start in range(width)]
+    while lanes := list(filter(None, lanes)):
+        lanes = _side_by_side(lanes, finished, cut_short)
+    for job, target in jobs:
+        if job.kind not in _RECORDED_KINDS:
+            starting(job)
+            _side_by_side([[(job, target)]], finished, cut_short)
+
+
+def _side_by_side(
+    lists: Sequence[Sequence[Checked]],
+    finished: Callable[[Job, Result], None],
+    cut_short: Callable[[Job, Result], None],
+) -> list[list[Checked]]:
+    """Gives the jobs that each worker left undone, having died on the one before them."""
+    lanes: list[_Lane] = []
+    with tempfile.TemporaryDirectory(prefix="sidelight-") as scratch:
+        try:
+            with ExitStack() as workers:
+                for number, jobs in enumerate(lists):
+                    (folder := Path(scratch, str(number))).mkdir()
+                    (folder / worker.JOBS).write_bytes(pickle.dumps(jobs))
+                    command = [sys.executable, "-P", "-m", worker.__name__, str(folder)]
+                    process = launched("the audit", command, grace_s=_GRACE_S, capture=False)
+                    lanes.append(_Lane(jobs, folder, workers.enter_context(process)))
+                while any(lane.process.poll() is None and lane.jobs[lane.done :] for lane in lanes):
+                    time.sleep(_POLL_S)
+                    for lane in lanes:
+                        lane.collect(finished)
+        except KeyboardInterrupt:
+            for lane in lanes:
+                with suppress(KeyboardInterrupt):
+                    lane.collect(cut_short)
+            raise
+        for lane in lanes:
+            lane.collect(finished)
+            for job, target in lane.jobs[lane.done :][:1]:
+                cause = f"its audit {describe_exit(lane.process.returncode)}"
+                finished(job, Result.of(target, [], error=cause))
+    return [list(lane.jobs[lane.done + 1 :]) for lane in lanes]

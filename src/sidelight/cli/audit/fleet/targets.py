@@ -1,0 +1,157 @@
+"""The targets of a config file, checked in full. A target's keys are the flags of its audit."""
+
+import hashlib
+import json
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from difflib import get_close_matches
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import typer
+
+from sidelight.cli import config
+from sidelight.cli.audit.options import prepared
+from sidelight.cli.config_file import ConfigFile
+from sidelight.errors import SidelightError
+from sidelight.findings import Result, Severity, Target
+
+MOST_TARGETS = 500
+_LONGEST_NAME_BYTES = 200
+_NOT_IN_A_NAME = re.compile(r'[/\\:*?"<>|]|^[.~ ]|[. ]$')
+_OF_THE_RUN = ("format", "out")
+_ALSO_SPELT = {"file": "files", "files": "file"}
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    kind: str
+    options: dict[str, Any]
+    """The arguments of its audit."""
+    line: int
+    fail_on: Severity
+    baselines: list[Path]
+
+    def prepare(self) -> tuple[Target, Callable[[], Result]]:
+        command = import_module(f"sidelight.cli.audit.{self.kind}").command
+        return prepared(command.audit, **self.options)
+
+    @property
+    def digest(self) -> str:
+        """Changes with any setting that could change its result."""
+        return hashlib.sha256(repr((self.kind, sorted(self.options.items()))).encode()).hexdigest()
+
+
+def read_jobs(
+    file: ConfigFile, context: typer.Context, typed: Mapping[str, Any]
+) -> dict[str, tuple[Job, Target]]:
+    """`typed` holds the options given on the command line, which beat the file's."""
+    if not 0 < len(file.targets) <= MOST_TARGETS:
+        raise SidelightError(f"{file.path}: it needs from 1 to {MOST_TARGETS} [[target]] tables")
+    jobs: dict[str, tuple[Job, Target]] = {}
+    for line, keys in file.targets:
+        name = keys.get("name")
+        try:
+            if any(other.casefold() == _name(name).casefold() for other in jobs):
+                raise SidelightError("the name is used twice")
+            job = _job(file, context, line, dict(keys), typed)
+            jobs[job.name] = job, job.prepare()[0]
+        except SidelightError as error:
+            called = f' "{name[:_LONGEST_NAME_BYTES]}"' if isinstance(name, str) else ""
+            cause = as_keys(str(error))
+            raise SidelightError(f"{file.path} line {line}: target{called}: {cause}") from None
+    return jobs
+
+
+def as_keys(message: str) -> str:
+    """An audit's message names flags, which a config file spells without their dashes."""
+    return re.sub(
+        r"(?<![\w-])--(?=[a-z])", "", message.replace("own-this if", "own-this = true if")
+    )
+
+
+def _name(name: object) -> str:
+    if not isinstance(name, str) or not name:
+        raise SidelightError('it needs a name, as in name = "chat-eu"')
+    if _NOT_IN_A_NAME.search(name) or not name.isprintable():
+        raise SidelightError("the name is that of its result file, so it cannot be a path")
+    if len(name.encode()) > _LONGEST_NAME_BYTES:
+        raise SidelightError(f"the name is longer than the limit of {_LONGEST_NAME_BYTES} bytes")
+    return name
+
+
+def _job(
+    file: ConfigFile,
+    context: typer.Context,
+    line: int,
+    keys: dict[str, Any],
+    typed: Mapping[str, Any],
+) -> Job:
+    group: Any = context.parent and context.parent.command
+    audits = {name: audit for name, audit in group.commands.items() if audit is not context.command}
+    if "name" not in keys and (close := get_close_matches("name", keys, n=1, cutoff=0.7)):
+        raise SidelightError(f'unknown key "{close[0]}"; did you mean "name"?')
+    name, kind = _name(keys.pop("name", None)), str(keys.pop("kind", "")).lower()
+    if kind not in audits:
+        raise SidelightError(f"kind must be one of {', '.join(audits)}")
+    flags = {_key(p): p for p in audits[kind].params if p.expose_value}
+    keys = {key if key in flags else _ALSO_SPELT.get(key, key): keys[key] for key in keys}
+    for key in keys:
+        _check_key(key, flags, kind)
+    defaults = config.inherited(file.table, ["audit", kind]) | _own_table(file)
+    shared = {
+        k: v for k, v in defaults.items() if k in flags and k not in (*_OF_THE_RUN, "baseline")
+    }
+    chosen = shared | keys | dict(typed)
+    for key, flag in flags.items():
+        if flag.required and chosen.get(key, []) == []:
+            raise SidelightError(f'it needs "{key}"')
+    given = {
+        flags[key].name: config.as_typed(key, _as_text(value, flags[key]), flags[key], context)
+        for key, value in chosen.items()
+    }
+    options = _parsed(audits[kind], given, context)
+    del options["output_format"], options["out"]
+    return Job(name, kind, options, line, options.pop("fail_on"), options.pop("baseline") or [])
+
+
+def _own_table(file: ConfigFile) -> dict[str, Any]:
+    table: dict[str, Any] = file.table.get("audit", {}).get("all", {})
+    return table
+
+
+def _key(parameter: Any) -> str:
+    flags = [flag[2:] for flag in parameter.opts if flag.startswith("--")]
+    return str(flags[0] if flags else parameter.name)
+
+
+def _check_key(key: str, flags: Mapping[str, Any], kind: str) -> None:
+    if key in _OF_THE_RUN:
+        raise SidelightError(f'"{key}" belongs to the whole run: give it on the command line')
+    if key not in flags and config.SECRET.search(key):
+        raise SidelightError(
+            f'"{key[:60]}": keys come from the environment only; name its variable in api-key-env'
+        )
+    if key not in flags:
+        close = get_close_matches(key, flags, n=1)
+        hint = f'did you mean "{close[0]}"?' if close else f"the help of audit {kind} lists them"
+        raise SidelightError(f'unknown key "{key[:60]}"; {hint}')
+
+
+def _as_text(value: Any, flag: Any) -> Any:
+    """A table stands for a list of NAME: VALUE, or else for JSON."""
+    if not isinstance(value, dict):
+        return value
+    if flag.multiple:
+        return [f"{name}: {item}" for name, item in value.items()]
+    return json.dumps(value, default=str)
+
+
+def _parsed(command: Any, given: dict[str, Any], context: typer.Context) -> dict[str, Any]:
+    """Every argument of the command, as its function would be called with it."""
+    own = typer.Context(command, parent=context.parent, default_map=given)
+    flags = (flag for flag in command.params if flag.expose_value)
+    return {flag.name: flag.process_value(own, flag.consume_value(own, {})[0]) for flag in flags}

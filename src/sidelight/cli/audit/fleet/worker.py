@@ -1,0 +1,47 @@
+"""The process in which audits run, so that a crash in one costs no other its result."""
+
+import os
+import pickle
+import signal
+import sys
+from pathlib import Path
+from typing import Any, NoReturn
+
+from sidelight.cli.audit.fleet.targets import Job
+from sidelight.errors import one_line
+from sidelight.files.disk import write_atomic
+from sidelight.findings import Result, Target
+
+JOBS = "jobs"
+
+
+def main(folder: Path) -> None:
+    """Run the jobs that the parent left in `folder`, and leave each one's result there."""
+    jobs: list[tuple[Job, Target]] = pickle.loads((folder / JOBS).read_bytes())
+    stopped = []
+
+    def stop(*_: Any) -> NoReturn:
+        stopped.append(True)  # an audit catches the interrupt, to keep its verdicts
+        raise KeyboardInterrupt
+
+    signal.signal(signal.SIGTERM, stop)
+    signal.signal(signal.SIGINT, stop)
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # the user's code may print
+    for number, (job, target) in enumerate(jobs):
+        try:
+            stored = job.prepare()[1]().model_dump_json()
+        except (Exception, SystemExit) as error:
+            if os.environ.get("SIDELIGHT_DEBUG"):
+                raise
+            stored = Result.of(target, [], error=one_line(error) or "it failed").model_dump_json()
+        write_atomic(folder / f"{number}.json", stored)
+        if stopped:
+            return
+
+
+if __name__ == "__main__":
+    try:
+        main(Path(sys.argv[1]))
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,187 @@
+"""Where each check of each target stands. Every format that sums up a run draws on this."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from sidelight.findings import Finding, Result
+from sidelight.report import advice
+from sidelight.report.comparison import Change, compare_results
+from sidelight.report.gate import WORST_FIRST, Gate, rank, unanswered, worst_code
+from sidelight.text import counted
+
+LEAKING = ("new", "worse", "leak", "remaining", "unchanged")
+DOUBTFUL = ("unconfirmed", "inconclusive", "undecided")
+CHANGED = ("new", "worse", "unconfirmed", "fixed")
+STATUSES = (*LEAKING, *DOUBTFUL, "fixed", "skipped", "clear")
+
+
+class Pair(NamedTuple):
+    """An audit and, if there was one, the same audit after a fix."""
+
+    before: Result
+    after: Result | None = None
+    title: str = ""
+    fix: str = ""
+    """What changed between the two, in a few words."""
+    cost: str = ""
+    """What the fix cost or saved, as measured."""
+
+    @property
+    def audits(self) -> list[tuple[str, Result]]:
+        sides = [("Before", self.before), ("After", self.after)] if self.after else []
+        return sides or [("", self.before)]
+
+    @property
+    def latest(self) -> Result:
+        return self.after or self.before
+
+
+@dataclass(frozen=True, eq=False)
+class Entry:
+    """One check of one target."""
+
+    check: str
+    status: str
+    now: Finding | None
+    was: Finding | None = None
+    note: str = ""
+    advice: str = ""
+    """A leak's fix, or what would settle a doubt."""
+    excuse: str = ""
+    """Why a leak does not fail the build."""
+
+    @property
+    def finding(self) -> Finding | None:
+        """The latest leak, or else the latest finding of any kind."""
+        if self.now or self.was:
+            return Change(self.check, self.was, self.now).finding
+        return None
+
+    @property
+    def urgency(self) -> tuple[int, bool, int, int]:
+        place, severity = STATUSES.index(self.status), self.finding and self.finding.severity
+        group = 0 if self.status in LEAKING else place
+        return group, bool(self.excuse), -rank(severity or "info"), place
+
+
+@dataclass(frozen=True, eq=False)
+class Standing:
+    """One target."""
+
+    pair: Pair
+    entries: list[Entry]
+    warnings: list[str]
+    exit_code: int
+
+    @property
+    def result(self) -> Result:
+        return self.pair.latest
+
+    @property
+    def name(self) -> str:
+        names = (result.target.label or result.target.name for _, result in self.pair.audits)
+        return self.pair.title or " → ".join(dict.fromkeys(names))
+
+    @property
+    def counts(self) -> Counter[str]:
+        return Counter(entry.status for entry in self.entries)
+
+    @property
+    def urgency(self) -> tuple[int, list[int], int]:
+        leaks = [e.now for e in self.entries if e.now and e.status in LEAKING]
+        severities = Counter(rank(leak.severity) for leak in leaks)
+        doubts = sum(self.counts[status] for status in DOUBTFUL)
+        return WORST_FIRST.index(self.exit_code), [-severities[n] for n in (3, 2, 1, 0)], -doubts
+
+
+@dataclass(frozen=True)
+class Overview:
+    targets: list[Standing]
+
+    @classmethod
+    def of(cls, pairs: Iterable[Pair], gate: Gate) -> "Overview":
+        return cls([standing(pair, gate) for pair in pairs])
+
+    @property
+    def exit_code(self) -> int:
+        return worst_code(target.exit_code for target in self.targets)
+
+    @property
+    def counts(self) -> Counter[str]:
+        return sum((target.counts for target in self.targets), Counter())
+
+    @property
+    def headline(self) -> str:
+        counts, results = self.counts, [target.result for target in self.targets]
+        if not any(result.error for result in results) and not any(
+            finding.verdict != "skipped" for result in results for finding in result.findings
+        ):
+            return "Undecided: no check ran"
+        silent = sum(not (t.entries or t.result.error) for t in self.targets)
+        clauses = (
+            (sum(counts[status] for status in LEAKING), "leak", "to fix"),
+            (sum(bool(result.error) for result in results), "target", "not audited"),
+            (counts["fixed"], "leak", "fixed"),
+            (counts["unconfirmed"], "leak", "not shown to be fixed"),
+            (counts["inconclusive"], "check", "inconclusive"),
+            (counts["undecided"], "check", "undecided"),
+            (silent, "target", "undecided"),
+        )
+        said = ", ".join(f"{counted(n, noun)} {state}" for n, noun, state in clauses if n)
+        return said or f"No leak seen in {counted(counts['clear'], 'check')}"
+
+
+def standing(pair: Pair, gate: Gate) -> Standing:
+    result = pair.latest
+    if pair.after:
+        difference = compare_results(pair.before, pair.after)
+        changes, compared = difference.changes, True
+        warnings = [f"{side}: {text}" for side, audit in pair.audits for text in audit.warnings]
+        warnings += difference.warnings
+    else:
+        changes, compared = _since_the_baseline(result, gate), bool(gate.baselines)
+        warnings = result.warnings
+    absent = set(result.required) - {change.check for change in changes}
+    changes += [Change(check, None, None) for check in sorted(absent)]
+    entries = [_entry(change, pair, gate, compared=compared) for change in changes]
+    return Standing(
+        pair, sorted(entries, key=lambda e: e.urgency), warnings, gate.exit_code(result)
+    )
+
+
+def _since_the_baseline(result: Result, gate: Gate) -> list[Change]:
+    """Each finding, and each leak of the baseline that was not looked at again."""
+    changes = [Change(found.check, gate.known(found.id), found) for found in result.findings]
+    leaks = {
+        old.check: Change(old.check, old, None)
+        for baseline in gate.baselines_of(result)
+        for old in baseline.findings
+        if old.verdict == "leak"
+    }
+    ran = {finding.check for finding in result.findings}
+    return changes + [change for check, change in leaks.items() if check not in ran]
+
+
+def _entry(change: Change, pair: Pair, gate: Gate, *, compared: bool) -> Entry:
+    result, now, status = pair.latest, change.after, str(change.status)
+    note, excuse = change.note if compared else "", gate.excuse(now) if now else ""
+    grown = now and (old := gate.known(now.id)) and Change(change.check, old, now).worsening
+    if status == "new" and not compared:
+        status = "leak"
+    elif status == "remaining" and (change.worsening or grown):
+        status, note = "worse", change.worsening or str(grown)
+    elif status == "remaining" and not pair.after:
+        status = "unchanged"
+    elif status == "unanswered":
+        status = "undecided" if change.check in unanswered(result) else "skipped"
+        status = "inconclusive" if now and now.verdict == "inconclusive" else status
+    if status in LEAKING and now:
+        step = advice.fix(result.target, now)
+    elif status in DOUBTFUL:
+        step = "Audit it again once it can be reached." if result.error else ""
+        step = step or advice.next_step(result, now)
+    else:
+        step = ""
+    return Entry(change.check, status, now, change.before, note, step, excuse)

@@ -1,0 +1,79 @@
+"""The lists and the table with which the page opens."""
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from datetime import UTC
+from typing import NamedTuple, TypeVar
+
+from sidelight.checks import registry
+from sidelight.report.comparison import made_at
+from sidelight.report.overview import Entry, Standing
+from sidelight.text import counted
+
+Key = TypeVar("Key", bound=Hashable)
+_MOST_COLUMNS = 16
+
+
+class Place(NamedTuple):
+    target: Standing
+    entry: Entry
+
+
+class Block(NamedTuple):
+    """The rows of the table that have the same checks."""
+
+    title: str
+    checks: list[str]
+    targets: list[Standing]
+
+
+def grouped(
+    places: Iterable[Place], keys: Callable[[Entry], Iterable[Key]]
+) -> dict[Key, list[Place]]:
+    """So that a leak which forty targets share takes one line."""
+    groups: dict[Key, list[Place]] = {}
+    for place in places:
+        for key in keys(place.entry):
+            groups.setdefault(key, []).append(place)
+    return groups
+
+
+def gaps(entry: Entry) -> list[tuple[str, str]]:
+    """What a verdict other than a leak says nothing of."""
+    finding = entry.now
+    if finding is None or finding.verdict == "leak":
+        return []
+    if finding.verdict == "skipped":
+        return [(entry.check, "the whole check, which was skipped")]
+    if finding.coverage is None:
+        return [(entry.check, "not recorded")]
+    return list(dict.fromkeys((entry.check, gap.what) for gap in finding.coverage.not_probed))
+
+
+def blocks(targets: Sequence[Standing]) -> list[Block]:
+    by_kind: dict[str, list[Standing]] = {}
+    for target in targets:
+        by_kind.setdefault(target.result.target.kind, []).append(target)
+    known = {name: place for place, name in enumerate(registry.NAMES)}
+    found = []
+    for kind, alike in by_kind.items():
+        checks = {entry.check for target in alike for entry in target.entries}
+        ordered = sorted(checks, key=lambda check: (known.get(check, len(known)), check))
+        found.append(Block(kind.capitalize(), ordered[:_MOST_COLUMNS], alike))
+    return found
+
+
+def scope(targets: Sequence[Standing]) -> str:
+    """What was audited, and when."""
+    kinds = Counter(target.result.target.kind for target in targets)
+    listed = ", ".join(
+        counted(count, "timing file" if kind == "timings" else kind)
+        for kind, count in kinds.items()
+    )
+    what = f"{counted(len(targets), 'target')} ({listed})" if len(kinds) > 1 else listed
+    made = (made_at(result) for target in targets for _, result in target.pair.audits)
+    times = sorted(f"{t.astimezone(UTC):%Y-%m-%d %H:%M}" for t in made if t and 1 < t.year < 9999)
+    if not times:
+        return what
+    last = "" if times[0] == times[-1] else " to " + times[-1].removeprefix(times[0][:11])
+    return f"{what}, {times[0]}{last} UTC"

@@ -1,0 +1,59 @@
+"""Which results are a before and an after. One server's `clear` must not read as another's fix."""
+
+import re
+from collections.abc import Callable, Hashable, Sequence
+from pathlib import Path
+
+from sidelight.errors import SidelightError
+from sidelight.findings import Result
+
+Saved = tuple[Path, Result]
+
+_SAME_TARGET: tuple[Callable[[Path, Result], Hashable], ...] = (
+    lambda _, result: (result.target.kind, result.target.label or result.target.name),
+    lambda path, _: re.sub("before|after", "", str(path).lower()),
+    lambda path, result: (result.target.kind, path.name),
+)
+
+
+def all_paired(saved: Sequence[Saved]) -> list[list[Saved]]:
+    """Two results are a pair. More are paired by target or file name, each in the order given."""
+    if len(saved) % 2:
+        raise SidelightError(f"--pairs needs a before and an after each, not {len(saved)} in all")
+    adjacent = [list(saved[start : start + 2]) for start in range(0, len(saved), 2)]
+    if len(saved) == 2:
+        return adjacent
+    for key in _SAME_TARGET:
+        if all(key(*before) == key(*after) for before, after in adjacent):
+            return list(map(_in_order, adjacent))
+        groups: dict[Hashable, list[Saved]] = {}
+        for one in saved:
+            groups.setdefault(key(*one), []).append(one)
+        if all(len(group) == 2 for group in groups.values()):
+            return list(map(_in_order, groups.values()))
+    kinds = [{result.target.kind for _, result in pair} for pair in adjacent]
+    if sum(map(len, kinds)) == len(set().union(*kinds)) == len(adjacent):
+        return adjacent
+    raise SidelightError(
+        "--pairs cannot tell which results are of one target: name each pair's files alike, as "
+        "in before/NAME.json and after/NAME.json"
+    )
+
+
+def _in_order(pair: list[Saved]) -> list[Saved]:
+    """A shell lists "after" first."""
+    first, second = (str(path).lower() for path, _ in pair)
+    return pair[::-1] if first != second == first.replace("after", "before") else pair
+
+
+def paired_by_name(saved: Sequence[Saved]) -> list[list[Saved]]:
+    """Pairs only those whose paths differ in just "before" and "after"."""
+    groups = {path: [(path, result)] for path, result in saved}
+    by_name = {str(path).lower(): path for path in groups}
+    for before, _ in saved:
+        name = str(before).lower()
+        for word in re.finditer("before", name):
+            after = by_name.get(f"{name[: word.start()]}after{name[word.end() :]}")
+            if after and len(groups.get(after, ())) == len(groups.get(before, ())) == 1:
+                groups[before] += groups.pop(after)
+    return list(groups.values())
