@@ -1,10 +1,20 @@
-# Audit your inference server on every pull request. Copy this to .github/workflows/.
+# Audit your inference servers each night and on every pull request. Copy this to .github/workflows/,
+# and list the targets in sidelight.toml:
+#
+#   [[target]]
+#   name = "chat"
+#   kind = "endpoint"
+#   url = "http://127.0.0.1:8080/v1"
+#   api-key-env = "FIRST_KEY"
+#   other-key-env = "SECOND_KEY"
 name: Side channels
 
 on:
   pull_request:
   push:
     branches: [main]
+  schedule:
+    - cron: "17 3 * * *"
 
 permissions:
   contents: read
@@ -40,22 +50,16 @@ jobs:
           curl --silent --fail --output /dev/null --retry 60 --retry-delay 2 --retry-all-errors \
             --header "Authorization: Bearer $FIRST_KEY" http://127.0.0.1:8080/v1/models
 
-      # This step is the gate. Put fail-on and baseline in sidelight.toml, so that the next
-      # step has them too.
+      # This step is the gate. To accept known leaks, commit a run's JSON files and add --baseline DIR.
       - name: Audit
         run: >-
-          sidelight audit endpoint http://127.0.0.1:8080/v1
-          --api-key-env FIRST_KEY --other-key-env SECOND_KEY --format json --out result.json
-
-      - name: Draw the report
-        id: report
-        if: ${{ !cancelled() && hashFiles('result.json') != '' }}
-        run: sidelight report result.json --out report.html --out report.sarif --out junit.xml
+          sidelight audit all --config sidelight.toml --out results
+          --sarif results/report.sarif --junit results/junit.xml
 
       - uses: github/codeql-action/upload-sarif@v4
-        if: ${{ !cancelled() && steps.report.outcome == 'success' }}
+        if: ${{ !cancelled() && hashFiles('results/report.sarif') != '' }}
         with:
-          sarif_file: report.sarif
+          sarif_file: results/report.sarif
           category: sidelight
 
       - uses: actions/upload-artifact@v4
@@ -63,7 +67,5 @@ jobs:
         with:
           name: sidelight
           path: |
-            result.json
-            report.html
-            junit.xml
+            results
             server.log
