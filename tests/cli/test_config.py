@@ -95,6 +95,7 @@ def test_a_file_reads_the_same_however_it_was_saved(encoding, content):
         ("proxy", 'open-route = ["*"]'),
         ("proxy", 'profile = ["off"]'),
         ("proxy", 'profile = "off"'),
+        ("proxy", 'profile = "Off"'),
         ("lab serve", 'listen = "127.0.0.1:1"'),
         ("fingerprint match", 'ray = "127.0.0.1:1"'),
     ],

@@ -133,3 +133,10 @@ def test_any_file_is_read_or_refused_with_a_message(tmp_path_factory, body):
     (path := tmp_path_factory.getbasetemp() / "any").write_text(body)
     with contextlib.suppress(SidelightError):
         assert set(read_durations(path).is_second) == {False, True}
+
+
+@pytest.mark.parametrize("header", ["hit,miss\n", ""])
+def test_a_bad_first_row_is_not_taken_for_the_header(tmp_path, header):
+    (path := tmp_path / "runs").write_text(header + "n/a,0.1\n" + "0.2,0.3\n0.1,0.4\n0.3,0.2\n")
+    with pytest.raises(SidelightError, match='"n/a" is not a duration'):
+        read_durations(path)

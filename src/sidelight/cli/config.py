@@ -28,7 +28,6 @@ _SAFE_IN = {
     "fingerprint match": {"noise", "method"},
     "report": {"pairs"},
 }
-_UNSAFE_VALUES = (("profile", "off"), ("profile", ["off"]))
 _NEVER = {"i-own-this": "it is about one host, so give it on the command line or in its target"}
 FILE = "sidelight.config"
 """Where a context's `meta` holds the file that was read."""
@@ -46,7 +45,7 @@ def apply(file: ConfigFile, context: typer.Context) -> None:
     command, options = " ".join(path), _options(context.command)
     chosen = {key: value for key, value in inherited(file.table, path).items() if key in options}
     allowed = _SAFE_EVERYWHERE | _SAFE_IN.get(command, set())
-    unsafe = [key for key in chosen if key not in allowed or (key, chosen[key]) in _UNSAFE_VALUES]
+    unsafe = [key for key in chosen if key not in allowed or _is_unsafe(key, chosen[key])]
     if unsafe and not file.named:
         raise SidelightError(
             f'{file.path}: a file that was only found may not set "{unsafe[0]}" for {command}; '
@@ -59,6 +58,10 @@ def apply(file: ConfigFile, context: typer.Context) -> None:
     }
     if chosen and not file.named:
         note(f"Defaults from {file.path}: {', '.join(chosen)}")
+
+
+def _is_unsafe(key: str, value: object) -> bool:
+    return key == "profile" and "off" in str(value).lower()
 
 
 def _subcommands(command: Any) -> dict[str, Any]:
@@ -120,5 +123,8 @@ def as_typed(place: str, value: Any, option: Any, context: typer.Context) -> Any
     try:
         option.process_value(context, typed)
     except typer.BadParameter as error:
-        raise SidelightError(f"{place}: {error.message}") from error
+        if isinstance(value, str) and "is not one of" in error.message and value != value.lower():
+            return as_typed(place, value.lower(), option, context)
+        cause = error.message.removeprefix("Value error, ")
+        raise SidelightError(f"{place}: {cause}") from error
     return typed

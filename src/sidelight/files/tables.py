@@ -54,12 +54,14 @@ def table_at(path: Path, text: str, header_line: int, separator: str, names: lis
         lines = islice(io.StringIO(text), header_line, None)
         reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
         # Files joined end to end repeat their header.
-        kept = (cells for cells in reader if "".join(cells).strip() and _names(cells) != header)
+        kept = (cells for cells in reader if "".join(cells).strip() and _names(cells) != repeated)
         return ((header_line + reader.line_num, cells) for cells in kept)
 
-    header = _names(names)
+    header, repeated = _names(names), _names(names)
+    while separator == " " and not header[-1]:
+        header.pop()
     first = [cells for _, cells in islice(rows(), _ROWS_JUDGED)]
-    numbers = {c[0] for c in first if len(c) == len(header) + 1 and c[0].isdecimal() and c[-1]}
+    numbers = {c[0] for c in first if any(c[len(header) :]) and c[0].isdecimal()}
     skipped = int(len(numbers) == len(first) > 2)
     return Table(header, _fitted(path, rows(), skipped, separator, len(header)))
 

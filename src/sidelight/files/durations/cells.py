@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -56,7 +57,7 @@ class Column:
 
     @cached_property
     def distinct(self) -> int:
-        return len({cell.strip().lower() for cell in set(self.cells)} - {""})
+        return len(set(map(label, set(self.cells))) - {""})
 
     @cached_property
     def has_units_in_cells(self) -> bool:
@@ -90,6 +91,7 @@ def _plain(cell: str) -> float:
 
 def _with_unit(cell: str) -> float:
     """`12 ms`, or a pandas or Python timedelta."""
+    cell = " ".join(cell.split())
     if match := _CLOCK.fullmatch(cell):
         parts = [_plain(part) for part in match.groups("0")]
         return float(np.dot(parts, [86400, 3600, 60, 1]))
@@ -100,7 +102,7 @@ def _with_unit(cell: str) -> float:
 @lru_cache(maxsize=16)
 def label(cell: str) -> str:
     """NumPy writes the class 1 as 1.000000000000000000e+00."""
-    name = cell.strip().lower()
+    name = unicodedata.normalize("NFKC", cell).strip().lower()
     return str(int(value)) if "." in name and (value := _plain(name)).is_integer() else name
 
 

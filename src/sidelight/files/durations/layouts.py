@@ -60,20 +60,35 @@ def _by_its_numbers(path: Path, text: str) -> Table:
         rows = [
             (line, cells)
             for line, written in opening
-            for cells in csv.reader([written[:MIB]], delimiter=separator, skipinitialspace=True)
+            for cells in csv.reader(
+                [written[:MIB].rstrip(" \n")], delimiter=separator, skipinitialspace=True
+            )
             if "".join(cells).strip()
         ]
         numeric = [[not math.isnan(number(cell.strip())) for cell in cells] for _, cells in rows]
         for at, (this, following) in enumerate(pairwise(numeric)):
-            line, cells = rows[at]
-            if len(this) < 2 or not any(this) or this != following:
-                continue
-            if cells == [str(n) for n in range(len(cells))]:  # pandas, of unnamed columns
-                return table_at(path, text, line, separator, cells)
-            if at and len(cells) - len(rows[at - 1][1]) in (0, 1):
-                return table_at(path, text, rows[at - 1][0], separator, rows[at - 1][1])
-            return table_at(path, text, line - 1, separator, _positions(len(cells)))
+            if len(this) > 1 and any(this) and this == following:
+                line, names = _header(rows[: at + 1], numeric)
+                return table_at(path, text, line, separator, names)
     raise SidelightError(f"no table in the first {HEADER_WITHIN_LINES} lines; it needs {_WANTED}")
+
+
+def _header(rows: list[tuple[int, list[str]]], numeric: list[list[bool]]) -> tuple[int, list[str]]:
+    """The line and names of the header above the last of `rows`. No row of data is passed over."""
+    line, cells = rows[-1]
+    width = len(cells)
+    if cells == [str(n) for n in range(width)]:  # pandas, of unnamed columns
+        return line, cells
+    for at in reversed(range(len(rows) - 1)):
+        above, names = rows[at]
+        named = list(filter(None, names))
+        unnamed = names == ["", *map(str, range(width - 1))]
+        is_text = not any(numeric[at]) and len(set(named)) == len(named) > 1
+        if (unnamed or is_text) and width - len(names) in (0, 1):
+            return above, names
+        if len(names) == width and any(numeric[at]):
+            line = above
+    return line - 1, _positions(width)
 
 
 def _positions(count: int) -> list[str]:

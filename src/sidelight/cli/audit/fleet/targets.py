@@ -76,8 +76,10 @@ def as_keys(message: str) -> str:
 def _name(name: object) -> str:
     if not isinstance(name, str) or not name:
         raise SidelightError('it needs a name, as in name = "chat-eu"')
-    if _NOT_IN_A_NAME.search(name) or not name.isprintable():
+    if _NOT_IN_A_NAME.search(name):
         raise SidelightError("the name is that of its result file, so it cannot be a path")
+    if not name.isprintable():
+        raise SidelightError("the name holds a character that does not print")
     if len(name.encode()) > _LONGEST_NAME_BYTES:
         raise SidelightError(f"the name is longer than the limit of {_LONGEST_NAME_BYTES} bytes")
     return name
