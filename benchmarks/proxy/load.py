@@ -1,102 +1,110 @@
-"""How many streams one worker keeps on its clock.
+"""How many streams one worker keeps on its clock, and what they cost beside nginx.
 
-    python -m benchmarks.proxy.load 500 500+1500 [-- PROXY OPTIONS]
+    python -m benchmarks.proxy.load 500 2000+1500 [-- PROXY OPTIONS]
+    python -m benchmarks.proxy.load nginx
 
 Each stream is 500 tokens at 50 a second; they all start within three seconds, and so overlap for
 seven. With A+B, B more are offered over three seconds once the first A are running.
-Tick error is a frame's arrival at the client's kernel against its stream's median phase.
+`nginx` sends 200 streams through the proxy and 200 through unbuffered nginx, at the same time.
 """
 
-import asyncio
-import gc
 import json
 import os
 import re
-import resource
+import shutil
+import socket
 import sys
 import time
+from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
-import numpy as np
-import uvloop
-
-from benchmarks.proxy.loopback_rig import (
-    characters,
-    playing,
-    steady_answer,
-    upstream_socket,
-    watch,
-)
+from benchmarks.proxy.load_rig import Client, cpu_s, run, summary
+from benchmarks.proxy.loopback_rig import upstream_socket
+from sidelight.probes.process import launched
 from sidelight.proxy.launch import running
-from sidelight.proxy.shaping.profiles import PROFILES
 
 OUT = Path(__file__).parents[1] / "out" / "proxy_load.jsonl"
-RAMP_S = 3
-ANSWER = steady_answer(500)
+RAMP_S, TOKENS, TENANTS = 3, 500, 50
+NGINX = """daemon off; master_process off; pid nginx.pid; events { worker_connections 4096; }
+http {
+    access_log off; client_body_temp_path t; proxy_temp_path t; fastcgi_temp_path t;
+    uwsgi_temp_path t; scgi_temp_path t;
+    server {
+        listen 127.0.0.1:%d;
+        location / { proxy_pass %s; proxy_buffering off; proxy_http_version 1.1; }
+    }
+}"""
 
 
-def tick_errors_ms(seen):
-    phases = np.array([at_s * 1000 for at_s, _ in seen.chunks])
-    phases -= PROFILES["balanced"].tick_ms * np.arange(len(phases))
-    return np.abs(phases - np.median(phases))
+def offered(url, waves):
+    return [
+        Client(url, RAMP_S * (wave + n / streams), f"key-{n % TENANTS}")
+        for wave, streams in enumerate(waves)
+        for n in range(streams)
+    ]
 
 
-def cpu_s(pid):
-    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+def peak_mb(pid):
+    status = Path(f"/proc/{pid}/status").read_text()
+    return round(int(re.search(r"VmHWM:\s*(\d+)", status)[1]) * 1024 / 1e6)
 
 
-async def offer(sock, proxy, waves):
-    async def busy_shares():
-        await asyncio.sleep(RAMP_S + 1)
-        began, before = time.monotonic(), np.array([cpu_s(proxy.process.pid), cpu_s(os.getpid())])
-        await asyncio.sleep(5)
-        return ([cpu_s(proxy.process.pid), cpu_s(os.getpid())] - before) / (
-            time.monotonic() - began
-        )
-
-    async with playing(sock, [ANSWER]):
-        await asyncio.sleep(0.5)
-        clients = [
-            watch(proxy.url, after_s=RAMP_S * (wave + n / streams))
-            for wave, streams in enumerate(waves)
-            for n in range(streams)
-        ]
-        return await asyncio.gather(busy_shares(), *clients)
-
-
-def measure(waves, options):
+def capacity(waves, options):
     sock, url = upstream_socket()
     with sock, running(url, "--engine", "vllm", *options) as proxy:
-        shares, *seen = uvloop.run(offer(sock, proxy, waves))
-        on_time = proxy.metric("tick_error_seconds_bucket", le="0.01")
-        on_time /= proxy.metric("tick_error_seconds_count")
-        status = Path(f"/proc/{proxy.process.pid}/status").read_text()
-    served, (text, _) = [s for s in seen if s.status == 200], characters(ANSWER)
-    errors = np.concatenate([tick_errors_ms(s) for s in served])
+        time.sleep(1)
+        clients, used, pid = offered(proxy.url, waves), [], proxy.process.pid
+        run(sock, clients, TOKENS, lambda: used.append((time.monotonic(), cpu_s(pid), cpu_s())))
+        peak = peak_mb(pid)
+    wall_s, proxy_s, rig_s = (b - a for a, b in zip(used[RAMP_S], used[RAMP_S + 5], strict=True))
     return {
         "offered": waves,
         "options": options,
-        "served": len(served),
-        "refused": sum(s.status == 503 for s in seen),
-        "intact": sum(s.whole and characters(s.chunks)[0] == text for s in served),
-        "frame_sizes": sorted({len(frame) for s in served for _, frame in s.chunks}),
-        "tick_error_ms": {p: round(np.percentile(errors, p), 2) for p in (50, 99, 100)},
-        "peak_mb": round(int(re.search(r"VmHWM:\s*(\d+)", status)[1]) * 1024 / 1e6),
-        "within_10_ms_by_its_own_metric": round(on_time, 4),
-        "cpu_share": {"proxy": round(shares[0], 2), "rig": round(shares[1], 2)},
+        **summary(clients, TOKENS),
+        "peak_mb": peak,
+        "cpu_share": {"proxy": round(proxy_s / wall_s, 2), "rig": round(rig_s / wall_s, 2)},
+    }
+
+
+@contextmanager
+def nginx(upstream):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    program = shutil.which("nginx", path=f"{os.environ['PATH']}:/usr/sbin") or "nginx"
+    with TemporaryDirectory() as folder:
+        Path(folder, "main.conf").write_text(NGINX % (port, upstream))
+        command = [program, "-p", folder, "-c", "main.conf", "-e", "stderr"]
+        with launched("nginx", command) as process:
+            process.wait_for(Path(folder, "nginx.pid").exists, 30)
+            yield f"http://127.0.0.1:{port}", process.pid
+
+
+def beside_nginx(options, streams=200):
+    """CPU from before the first request until after the last byte."""
+    sock, url = upstream_socket()
+    with sock, running(url, "--engine", "vllm", *options) as proxy, nginx(url) as (peer, peer_pid):
+        time.sleep(1)
+        ours, theirs = offered(proxy.url, [streams]), offered(peer, [streams])
+        before = cpu_s(proxy.process.pid), cpu_s(peer_pid)
+        run(sock, ours + theirs, TOKENS)
+        ours_s, theirs_s = cpu_s(proxy.process.pid) - before[0], cpu_s(peer_pid) - before[1]
+    events = streams * TOKENS
+    return {
+        "us_an_event": {"proxy": ours_s / events * 1e6, "nginx": theirs_s / events * 1e6},
+        "ratio": round(ours_s / theirs_s, 3),
+        "intact": {"proxy": summary(ours, TOKENS)["intact"], "nginx": summary(theirs, TOKENS)["intact"]},
     }
 
 
 if __name__ == "__main__":
     arguments = sys.argv[1:] or ["500"]
     split = arguments.index("--") if "--" in arguments else len(arguments)
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 20_000), hard))
-    gc.disable()
+    options = arguments[split + 1 :]
     OUT.parent.mkdir(exist_ok=True)
-    for streams in arguments[:split]:
-        line = json.dumps(measure([int(n) for n in streams.split("+")], arguments[split + 1 :]))
+    for job in arguments[:split]:
+        waves = [] if job == "nginx" else [int(n) for n in job.split("+")]
+        line = json.dumps(capacity(waves, options) if waves else beside_nginx(options))
         with OUT.open("a") as file:
             print(line, file=file)
         print(line, flush=True)

@@ -91,7 +91,7 @@ class Seen:
     whole: bool = False
     wire_bytes: int = 0
     chunks: list = field(default_factory=list)
-    _at_s: float = 0
+    at_s: float = 0
     _part: bytes = b""
 
     def on_body(self, body):
@@ -99,7 +99,7 @@ class Seen:
 
     def on_chunk_complete(self):
         if self._part:
-            self.chunks.append((self._at_s, self._part))
+            self.chunks.append((self.at_s, self._part))
             self._part = b""
 
     def on_message_complete(self):
@@ -122,7 +122,7 @@ async def watch(url, script=0, after_s=0):
             seconds, nanoseconds = (
                 struct.unpack("ll", extra[0][2]) if extra else (0, time.time_ns())
             )
-            seen._at_s = (seconds * 10**9 + nanoseconds - began_ns) / 1e9
+            seen.at_s = (seconds * 10**9 + nanoseconds - began_ns) / 1e9
             seen.wire_bytes += len(data)
             parser.feed_data(data)
             if seen.whole or not data:

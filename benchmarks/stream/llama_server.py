@@ -17,7 +17,8 @@ LARGE = "HuggingFaceTB/SmolLM2-360M-Instruct"
 def drafting(draft=None):
     """The flags with which a GGUF file, or else SMALL, drafts four tokens at a time."""
     window = ["--spec-draft-n-max", "4", "--spec-draft-p-min", "0"]
-    return ["--spec-type", "draft-simple", "-md", draft or gguf_file(SMALL), *window]
+    threads = ["-td", "1", "-tbd", "1"]  # or it takes every core, and spins on a busy machine
+    return ["--spec-type", "draft-simple", "-md", draft or gguf_file(SMALL), *window, *threads]
 
 
 def four_bit(model):
