@@ -1,10 +1,20 @@
 """The wire APIs, a file each, for the audit and the proxy alike."""
 
-from sidelight.protocols import chat, completions, messages, responses
+from sidelight.protocols import chat, completions, messages, ollama, responses
 from sidelight.protocols.api import Kind
 from sidelight.protocols.wire_json import Json
 
-APIS = {api.name: api for api in (chat.API, completions.API, responses.API, messages.API)}
+APIS = {
+    api.name: api
+    for api in (
+        chat.API,
+        completions.API,
+        responses.API,
+        messages.API,
+        ollama.CHAT,
+        ollama.GENERATE,
+    )
+}
 
 
 def said_in(payload: Json) -> list[tuple[Kind, str]]:
@@ -16,3 +26,9 @@ def said_in(payload: Json) -> list[tuple[Kind, str]]:
 def finish_reason_in(payload: Json) -> str | None:
     """It is "length" where the answer met its token limit."""
     return next((str(r) for api in APIS.values() if (r := api.finish_reason(payload))), None)
+
+
+def usage_in(payload: Json, name: str) -> int | None:
+    """The server's own count of `prompt_tokens` or `completion_tokens`."""
+    counts = (getattr(api.usage(payload), name) for api in APIS.values())
+    return next((count for count in counts if isinstance(count, int)), None)

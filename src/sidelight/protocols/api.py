@@ -1,7 +1,7 @@
 """What a wire API's file states: how to ask, and how to read what comes back."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from sidelight.protocols.wire_json import Json
@@ -10,20 +10,57 @@ Kind = Literal["text", "reasoning", "tool calls"]
 Said = Iterator[tuple[Kind, object]]
 """Where generated text may lie in one event or whole answer. What is not a string is dropped."""
 
+TOOL: Json = {"name": "save_note", "description": "Saves a note."}
+TOOL_SCHEMA: Json = {
+    "type": "object",
+    "properties": {"text": {"type": "string"}},
+    "required": ["text"],
+}
+
 
 class Ask(NamedTuple):
     prompt: str
     max_tokens: int
+    temperature: float | None = None
+    """None leaves the server's own."""
+    cacheable: int = 0
+    """How many characters of the prompt a client would mark for caching, on an API that asks."""
+
+    @property
+    def sampling(self) -> Json:
+        return {} if self.temperature is None else {"temperature": self.temperature}
+
+    @property
+    def messages(self) -> list[Json]:
+        return [{"role": "user", "content": self.prompt}]
+
+
+class Usage(NamedTuple):
+    prompt_tokens: object
+    completion_tokens: object
 
 
 @dataclass(frozen=True, kw_only=True)
 class Api:
     name: str
     path: str
+    at_root: bool = False
+    """Whether `path` follows the server's root, and not its `/v1`."""
+    key_header: str = "authorization"
+    headers: Mapping[str, str] = field(default_factory=dict)
+
     request: Callable[[Ask], Json]
+    usage_request: Json = field(default_factory=dict)
+    """The fields that make a stream state its token counts."""
+    limit_fields: tuple[str, ...] = ()
+    """Names of the token limit, where servers differ. The first is the one in `request`."""
+    requests_for: Mapping[Kind, tuple[Json, ...]] = field(default_factory=dict)
+    """Fields that ask for other output than text, in the ways that servers take them."""
+
     said: Callable[[Json], Said]
     """Yields nothing for another API's payload, as do the other readers."""
     finish_reason: Callable[[Json], object]
+    usage: Callable[[Json], Usage]
 
     frame_scale: int = 1
     """Events that the proxy does not merge need larger frames to keep up."""
@@ -45,3 +82,9 @@ def inside(node: Any, *keys: str) -> Any:
     for key in keys:
         node = node.get(key) if isinstance(node, dict) else None
     return node
+
+
+def text_of(content: Any) -> str:
+    """A string, or the text of a list of parts."""
+    parts = (part.get("text") or part.get("summary") for part in objects(content))
+    return content if isinstance(content, str) else "".join(p for p in parts if isinstance(p, str))

@@ -1,16 +1,27 @@
 """Anthropic's messages."""
 
-from sidelight.protocols.api import Api, Ask, Said, inside
+from sidelight.protocols.api import TOOL, TOOL_SCHEMA, Api, Ask, Said, Usage, inside, objects
 from sidelight.protocols.wire_json import Json
+
+_TOOLS: Json = {"tools": [TOOL | {"input_schema": TOOL_SCHEMA}]}
 
 
 def _request(ask: Ask) -> Json:
-    return {"messages": [{"role": "user", "content": ask.prompt}], "max_tokens": ask.max_tokens}
+    messages = ask.messages
+    if ask.cacheable:
+        marked, rest = ask.prompt[: ask.cacheable], ask.prompt[ask.cacheable :]
+        messages[0]["content"] = [
+            {"type": "text", "text": marked, "cache_control": {"type": "ephemeral"}},
+            *([{"type": "text", "text": rest}] if rest else []),
+        ]
+    return {"messages": messages, "max_tokens": ask.max_tokens, **ask.sampling}
 
 
 def _said(payload: Json) -> Said:
-    yield "reasoning", inside(payload, "delta", "thinking")
-    yield "text", inside(payload, "delta", "text")
+    for block in objects(payload.get("content")) or objects([payload.get("delta")]):
+        yield "reasoning", block.get("thinking")
+        yield "text", block.get("text")
+        yield "tool calls", block.get("partial_json")
 
 
 def _finish_reason(payload: Json) -> object:
@@ -18,12 +29,27 @@ def _finish_reason(payload: Json) -> object:
     return "length" if reason == "max_tokens" else reason
 
 
+def _usage(payload: Json) -> Usage:
+    usage = inside(payload, "message", "usage") or payload.get("usage")
+    return Usage(inside(usage, "input_tokens"), inside(usage, "output_tokens"))
+
+
 API = Api(
     name="messages",
     path="/messages",
+    key_header="x-api-key",
+    headers={"anthropic-version": "2023-06-01"},
     request=_request,
+    requests_for={
+        "reasoning": (
+            {"thinking": {"type": "adaptive"}},
+            {"thinking": {"type": "enabled", "budget_tokens": 1024}},
+        ),
+        "tool calls": (_TOOLS | {"tool_choice": {"type": "any"}}, _TOOLS),
+    },
     said=_said,
     finish_reason=_finish_reason,
+    usage=_usage,
     frame_scale=3,
     type_prefixes=("message_", "content_block_"),
     preamble_types=("ping", "message_start", "content_block_start"),

@@ -22,7 +22,9 @@ class Route:
 
 
 MODELS, OPENED, PREFLIGHT = Route("models"), Route("opened"), Route("preflight")
-_GENERATING = {api.path: Route(api.name, True, api.frame_scale) for api in APIS.values()}
+_GENERATING = {
+    api.path: Route(api.name, True, api.frame_scale) for api in APIS.values() if not api.at_root
+}
 
 
 class Routes:

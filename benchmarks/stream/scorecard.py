@@ -1,0 +1,8 @@
+"""Score `audit endpoint` on simulated deployments. See --help."""
+
+import sys
+
+from testbed.scorecard import main
+
+if __name__ == "__main__":
+    sys.exit(main())
