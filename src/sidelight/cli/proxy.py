@@ -39,8 +39,17 @@ def command(
     end_buckets: Annotated[
         str | None, _in("Shaping", "How long it may last, such as 640x1.5.", "MSxGROWTH")
     ] = None,
+    require_padding: Annotated[
+        bool, _in("Shaping", "Refuse requests that their client has not padded.")
+    ] = False,
+    isolation: Annotated[
+        Literal["auto", "salt", "prefix", "off"],
+        _in(
+            "Tenants", "Keep caches apart by a request field, or by a tag that starts each prompt."
+        ),
+    ] = "auto",
     engine: Annotated[
-        EngineName, _in("Tenants", "Whose cache isolation to request; plain requests none.")
+        EngineName, _in("Tenants", "What the upstream is; plain has no cache to isolate.")
     ] = EngineName["auto"],
     tenant_header: Annotated[
         str | None, _in("Tenants", "A header, set by your gateway, that names the tenant.", "NAME")
@@ -81,19 +90,21 @@ def command(
     tls_key: Annotated[Path | None, _in("TLS", "Its private key.")] = None,
     upstream_ca: Annotated[Path | None, _in("TLS", "Trust these PEM roots upstream.")] = None,
 ) -> None:
-    """Hide an OpenAI-compatible server's sizes, timing, cache and counters from observers.
+    """Hide an inference server's sizes, timing, cache and counters from observers.
 
-    Cache salts are keyed by SIDELIGHT_PROXY_SECRET, or by a new secret at each start.
+    Cache salts and tags are keyed by SIDELIGHT_PROXY_SECRET, or by a new secret at each start.
     """
     from sidelight.proxy import options
     from sidelight.proxy.http.upstream import Origin
-    from sidelight.proxy.server import Listener, serve
-    from sidelight.proxy.settings import Settings
+    from sidelight.proxy.server import serve
+    from sidelight.proxy.settings import Listener, Settings
 
     settings = Settings(
         origin=Origin.parse(upstream),
         profile=options.profile(profile, tick_ms, frame_bytes, start_buckets, end_buckets),
         engine=engine.value,
+        isolation=isolation,
+        require_padding=require_padding,
         tenant_header=None if tenant_header is None else options.header_name(tenant_header),
         secret=options.secret(os.environ.get("SIDELIGHT_PROXY_SECRET") or os.urandom(32).hex()),
         open_routes=options.route_patterns(open_route or []),

@@ -4,9 +4,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-# This route drops the isolating field and reads every tenant's cache; vLLM's did until July 2026.
-MESSAGES_PATHS = ("/v1/messages", "/messages")
-
 
 @dataclass(frozen=True, kw_only=True)
 class Engine:
@@ -22,6 +19,8 @@ class Engine:
     """An answer's `system_fingerprint`."""
     info: tuple[str, str, str] | None = None
     """A route, and a field and value of its JSON."""
+    banner: str | None = None
+    """The text at `/`."""
 
     status_routes: tuple[str, ...] = ()
     """Routes that may show other tenants' activity."""
@@ -32,9 +31,16 @@ class Engine:
     takes_cache_off: bool = False
     """Whether a request's `cache_prompt` decides if the cache is used."""
     takes_draft_cap: bool = False
+    unsalted_apis: tuple[str, ...] = ()
+    """APIs on which those two fields may be dropped, so that a request reads everyone's cache."""
+    all_salted_since: tuple[int, int] | None = None
+    """The first version, as `/version` gives it, known to drop them on none."""
+    prefix_fields: Mapping[str, Any] = field(default_factory=dict)
+    """Request fields that make the cache match from a prompt's first token only."""
     unsafe_paths: tuple[str, ...] = ()
     """Generating routes that the proxy cannot defend."""
-    proxy_warning: str = ""
+    unsafe_headers: tuple[str, ...] = ()
+    """Request headers that the proxy drops, whatever the engine."""
 
     advice: Mapping[str, str] = field(default_factory=dict)
     """From a check's name to what closes its leak, worded to follow "On ENGINE, "."""

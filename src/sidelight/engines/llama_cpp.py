@@ -2,7 +2,7 @@
 
 import json
 
-from sidelight.engines._engine import MESSAGES_PATHS, Engine
+from sidelight.engines._engine import Engine
 
 _NO_DRAFTS = "start llama-server with `--spec-type none` and no draft model"
 
@@ -14,8 +14,12 @@ ENGINE = Engine(
     status_routes=("/slots", "/metrics"),
     force_output=lambda text: {"grammar": f"root ::= {json.dumps(text)}"},
     takes_cache_off=True,
+    unsalted_apis=("messages",),
+    prefix_fields={"n_cache_reuse": 0},
+    # With this header it generates on after the client has gone.
+    unsafe_headers=("x-conversation-id",),
     # Without /v1, /completions is the native API, whose counters a client names.
-    unsafe_paths=(*MESSAGES_PATHS, "/completions"),
+    unsafe_paths=("/completions",),
     advice={
         "speculation-bursts": _NO_DRAFTS,
         "draft-oracle": _NO_DRAFTS,

@@ -7,8 +7,8 @@ ENGINE = Engine(
     title="Ollama",
     owned_by="library",
     fingerprint="fp_ollama",
+    banner="Ollama is running",
     status_routes=("/api/ps",),
-    proxy_warning="Ollama cannot isolate its prompt cache: run one for each tenant",
     advice={
         "prompt-cache": "no setting turns the prompt cache off or divides it: run one Ollama for "
         "each tenant",

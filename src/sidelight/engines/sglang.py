@@ -1,6 +1,6 @@
 """SGLang."""
 
-from sidelight.engines._engine import MESSAGES_PATHS, Engine
+from sidelight.engines._engine import Engine
 
 _NO_DRAFTS = "start SGLang without `--speculative-algorithm`"
 
@@ -11,7 +11,7 @@ ENGINE = Engine(
     status_routes=("/metrics", "/server_info", "/get_server_info", "/v1/loads"),
     force_output=lambda text: {"regex": text.replace("\n", r"\n")},
     takes_salt=True,
-    unsafe_paths=MESSAGES_PATHS,
+    unsalted_apis=("messages",),
     advice={
         "speculation-bursts": _NO_DRAFTS,
         "draft-oracle": _NO_DRAFTS,

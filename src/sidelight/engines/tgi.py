@@ -9,7 +9,6 @@ ENGINE = Engine(
     title="TGI",
     info=("/info", "router", "text-generation-router"),
     status_routes=("/metrics",),
-    proxy_warning="TGI has no cache_salt: start it with PREFIX_CACHING=0",
     advice={
         "speculation-bursts": _NO_DRAFTS,
         "draft-oracle": _NO_DRAFTS,

@@ -1,6 +1,6 @@
 """vLLM."""
 
-from sidelight.engines._engine import MESSAGES_PATHS, Engine
+from sidelight.engines._engine import Engine
 
 _NO_DRAFTS = "start vLLM without `--speculative-config`"
 
@@ -11,7 +11,9 @@ ENGINE = Engine(
     status_routes=("/metrics",),
     force_output=lambda text: {"structured_outputs": {"choice": [text]}},
     takes_salt=True,
-    unsafe_paths=MESSAGES_PATHS,
+    unsalted_apis=("messages",),
+    all_salted_since=(0, 30),
+    unsafe_headers=("endpoint-load-metrics-format",),
     advice={
         "speculation-bursts": _NO_DRAFTS,
         "draft-oracle": _NO_DRAFTS,

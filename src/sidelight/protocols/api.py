@@ -62,6 +62,12 @@ class Api:
     finish_reason: Callable[[Json], object]
     usage: Callable[[Json], Usage]
 
+    prompt_fields: tuple[str, ...]
+    """The request's fields that a chat template may put first, each a text or a list."""
+    text_part: str = "text"
+    """The `type` of a text in a list of parts."""
+    idle_line: Json | None = None
+    """On an API that streams lines of JSON, what a line that adds nothing holds."""
     frame_scale: int = 1
     """Events that the proxy does not merge need larger frames to keep up."""
     type_prefixes: tuple[str, ...] = ()

@@ -42,6 +42,7 @@ API = Api(
             TOOLS,
         ),
     },
+    prompt_fields=("messages",),
     said=_said,
     finish_reason=_finish_reason,
     usage=lambda payload: Usage(*(inside(payload, "usage", name) for name in Usage._fields)),

@@ -8,6 +8,7 @@ API = Api(
     path="/completions",
     request=lambda ask: {"prompt": ask.prompt, "max_tokens": ask.max_tokens, **ask.sampling},
     usage_request=chat.API.usage_request,
+    prompt_fields=("prompt",),
     said=lambda payload: (("text", c.get("text")) for c in objects(payload.get("choices"))[:1]),
     finish_reason=chat.API.finish_reason,
     usage=chat.API.usage,

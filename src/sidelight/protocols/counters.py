@@ -5,23 +5,34 @@ from typing import NamedTuple
 
 from sidelight.protocols.wire_json import Json
 
-# Only these places are searched, so a tool call's argument named "timings" is left alone.
-_BLOCKS = frozenset(
-    {
-        "timings",
-        "prompt_progress",
-        "__verbose",
-        "tokens_cached",
-        "time_info",
-        "stats",
-        "metrics",
-        "sglext",
-        "kv_transfer_params",
-    }
+# What the model or the client wrote is not searched: a tool's argument may be named "timings".
+_CONTENT = frozenset(
+    """content text input arguments prompt instructions tools tool_choice response_format action
+    environment embedding embeddings context tokens token_ids prompt_token_ids logit_bias logprobs
+    top_logprobs prompt_logprobs""".split()  # noqa: SIM905
 )
-_WRAPPERS = frozenset({"message", "response", "x_groq"})
-_WATCHED = _BLOCKS | _WRAPPERS | {"usage"}
-_COUNTER = re.compile(r"cache|draft|accept|reject|spec_|specul|time|duration|_ms$|per_sec|_tps$")
+_PLAIN = frozenset({"id", "object", "created", "model", "index", "type", "role", "finish_reason"})
+_BLOCKS = frozenset(
+    """timings prompt_progress __verbose time_info stats metrics sglext meta_info routed_experts
+    kv_transfer_params ec_transfer_params completed_at""".split()  # noqa: SIM905
+)
+_COUNTER = re.compile(
+    r"cache|draft|accept|reject|(?:^|_)spec_|specul|(?:^|_)time(?:_|$)|timing|duration|latency|ttft"
+    r"|_ms$|per_sec|_tps$",
+    re.IGNORECASE,
+)
+_STATED_IN_WORDS = re.compile(r"cache_?(?:hit|status)|routed_experts", re.IGNORECASE)
+# Clients' types require these, so they read 0.
+_OLLAMA_TIMES = frozenset(f"{part}_duration" for part in ("total", "load", "prompt_eval", "eval"))
+_INPUT_DETAILS = {"cached_tokens": 0, "cache_write_tokens": 0}
+_PASSED_OVER = _CONTENT | _PLAIN
+
+SWITCHES = (
+    *("timings_per_token", "return_progress", "verbose", "response_fields", "_debug_render_only"),
+    *("return_meta_info", "return_cached_tokens_details", "return_spec_tokens_details"),
+    *("return_routed_experts", "routed_experts_prompt_start"),
+)
+"""Request fields that make an engine state more, or state it under another name."""
 
 
 class Drafts(NamedTuple):
@@ -46,20 +57,36 @@ def drafts_in(body: Json) -> Drafts | None:
     return None
 
 
-def may_have_counters(body: Json) -> bool:
-    return not _WATCHED.isdisjoint(body)
-
-
-def remove_counters(body: Json) -> bool:
-    """Edits `body` in place, keeping token totals, and says whether anything changed."""
+def remove_counters(node: object) -> bool:
+    """Edits `node` in place, at any depth, keeping token totals. Says whether anything changed."""
     changed = False
-    for key in _WATCHED.intersection(body):
-        if key in _BLOCKS:
-            del body[key]
-            changed = True
-        elif isinstance(inner := body[key], dict):
-            changed |= _clean_usage(inner) if key == "usage" else remove_counters(inner)
+    if type(node) is list:
+        for item in node:
+            changed |= remove_counters(item)
+    elif type(node) is dict:
+        for key in node.keys() - _PASSED_OVER:
+            value = node[key]
+            if key in _OLLAMA_TIMES:
+                node[key], changed = 0, True
+            elif _is_counter(key, value):
+                del node[key]
+                changed = True
+            elif type(value) is dict and key == "usage":
+                changed |= _clean_usage(value)
+            elif value:
+                changed |= remove_counters(value)
     return changed
+
+
+def _is_counter(key: str, value: object) -> bool:
+    """Words are the client's own, as `prompt_cache_key` and the entries of `metadata` are."""
+    if type(value) is str:
+        return _STATED_IN_WORDS.fullmatch(key) is not None
+    return key in _BLOCKS or (_COUNTER.search(key) is not None and not _only_words(value))
+
+
+def _only_words(value: object) -> bool:
+    return type(value) is dict and bool(value) and all(type(v) is str for v in value.values())
 
 
 def _clean_usage(usage: Json) -> bool:
@@ -69,15 +96,13 @@ def _clean_usage(usage: Json) -> bool:
             usage["input_tokens"] += usage[key]
     changed = False
     for key, value in list(usage.items()):
-        if isinstance(value, dict) and not _COUNTER.search(key):
-            changed |= _clean_usage(value)
-        if key == "input_tokens_details":  # the responses API's types require this one
-            usage[key], changed = (
-                {**(value if type(value) is dict else {}), "cached_tokens": 0},
-                True,
-            )
+        counts = key in _BLOCKS or _COUNTER.search(key)
+        if not counts:
+            changed |= _clean_usage(value) if type(value) is dict else remove_counters(value)
+        if key == "input_tokens_details":
+            usage[key], changed = (value if type(value) is dict else {}) | _INPUT_DETAILS, True
         # vLLM's details are null on a miss and an object on a hit: neither may be left behind.
-        elif _COUNTER.search(key) or (key.endswith("_details") and not value):
+        elif counts or (key.endswith("_details") and not value):
             del usage[key]
             changed = True
     return changed

@@ -1,4 +1,4 @@
-"""Merges consecutive chat or completion deltas into one event with one envelope.
+"""Merges consecutive deltas of a stream into one event with one envelope.
 
 Two deltas merge only when they are equal apart from the parts that clients concatenate. Anything
 this module does not know therefore either is the same in both, or keeps them apart.
@@ -8,34 +8,43 @@ from typing import Any
 
 from sidelight.protocols.wire_json import Json, dump
 
-_TEXT_FIELDS = ("content", "reasoning_content", "reasoning", "refusal")
+Place = tuple[Json, str]
+
+_TEXT_FIELDS = ("content", "reasoning_content", "reasoning", "refusal", "thinking")
+_BLOCK_FIELDS = {
+    "text_delta": "text",
+    "thinking_delta": "thinking",
+    "input_json_delta": "partial_json",
+}
 # Clients keep the latest of these: the clock, running totals and vendors' own padding.
-_LATEST_WINS = ("created", "usage", "obfuscation", "p")
+_LATEST_WINS = ("created", "created_at", "usage", "obfuscation", "p")
 
 
 class Delta:
     """A chunk taken apart into what accumulates and the envelope around it."""
 
-    __slots__ = ("_chunk", "_field", "_holder", "_latest", "_lists", "_text", "index", "size")
+    __slots__ = ("_chunk", "_form", "_latest", "_lists", "_places", "index", "size", "texts")
 
-    def __init__(self, chunk: Json, holder: Json, field: str) -> None:
-        choice = chunk["choices"][0]
+    def __init__(self, chunk: Json, choice: Json, places: list[Place], form: bytes) -> None:
         self.index = choice.get("index")
-        self._chunk, self._holder, self._field = chunk, holder, field
-        self._text: str = holder[field]
-        holder[field] = ...  # equal only to another delta that carries the same field
+        self._chunk, self._places, self._form = chunk, places, form
+        self.texts: list[str] = [holder[field] for holder, field in places]
+        for holder, field in places:
+            holder[field] = ...  # equal only to another delta that carries the same field
         self._latest = {}
         for key in _LATEST_WINS:
             if chunk.get(key) is not None:
                 self._latest[key], chunk[key] = chunk[key], ...
         self._lists: list[tuple[Json, str, list[Any]]] = []
-        self.size = len(self._text)
+        self.size = sum(map(len, self.texts))
         """Roughly the bytes that merging this delta adds."""
         if choice.get("token_ids"):
             self._take_list(choice, "token_ids")
         if isinstance(logprobs := choice.get("logprobs"), dict):
             for key in sorted(logprobs):
                 self._take_list(logprobs, key)
+        elif logprobs:
+            self._take_list(choice, "logprobs")
 
     def _take_list(self, holder: Json, key: str) -> None:
         if isinstance(values := holder[key], list):
@@ -45,14 +54,14 @@ class Delta:
 
     @property
     def only_field(self) -> str | None:
-        """The name of the text, unless lists accumulate beside it."""
-        return None if self._lists else self._field
+        """The name of the text, unless something else accumulates beside it."""
+        return None if self._lists or len(self._places) > 1 else self._places[0][1]
 
     def absorb(self, later: "Delta") -> bool:
         """Appends `later` to this delta if no client could tell the difference."""
-        if self._chunk != later._chunk:
+        if self._chunk != later._chunk or self._form != later._form:
             return False
-        self._text += later._text
+        self.texts = [text + more for text, more in zip(self.texts, later.texts, strict=True)]
         self._latest = later._latest
         self.size += later.size
         for position, (_, _, more) in enumerate(later._lists):
@@ -61,35 +70,49 @@ class Delta:
 
     def encode(self) -> bytes:
         """The event; this puts the chunk back together, so nothing merges afterwards."""
-        self._holder[self._field] = self._text
+        for (holder, field), text in zip(self._places, self.texts, strict=True):
+            holder[field] = text
         self._chunk.update(self._latest)
         for holder, key, values in self._lists:
             holder[key] = values
-        return b"data: %s\n\n" % dump(self._chunk)
+        return self._form % dump(self._chunk)
 
 
-def take_apart(chunk: Json) -> Delta | None:
-    """`chunk`, which holds one unfinished choice, as a `Delta` if it continues a single text."""
-    choice = chunk["choices"][0]
-    delta = choice.get("delta")
-    if not isinstance(delta, dict):
-        return Delta(chunk, choice, "text") if isinstance(choice.get("text"), str) else None
-    filled = [key for key, value in delta.items() if value and key != "role"]
-    if len(filled) != 1:
-        return None
-    field = filled[0]
-    value = delta[field]
-    if field in _TEXT_FIELDS:
-        return Delta(chunk, delta, field) if isinstance(value, str) else None
-    match field, value:
-        case "tool_calls", [{"index": int(), "function": dict(call)} as entry]:
-            # An id opens a call, and some servers give every call the same index.
-            return None if entry.get("id") else _arguments(chunk, call)
-        case "function_call", dict(call):
-            return _arguments(chunk, call)
+def take_apart(chunk: Json, form: bytes) -> Delta | None:
+    """`chunk` as a `Delta`, if it only continues texts. `form % json` is the event on the wire."""
+    choice, places = chunk, None
+    match chunk:
+        case {"choices": [dict(choice)]} if not choice.get("finish_reason"):
+            delta = choice.get("delta")
+            places = _in_message(delta) if isinstance(delta, dict) else [(choice, "text")]
+        case {"type": "content_block_delta", "delta": {"type": str(kind)} as delta}:
+            places = [(delta, _BLOCK_FIELDS[kind])] if kind in _BLOCK_FIELDS else None
+        case {"done": False, "message": dict(message)}:
+            places = _in_message(message)
+        case {"done": False}:
+            places = [(chunk, field) for field in ("thinking", "response") if chunk.get(field)]
+    if places and all(isinstance(holder.get(field), str) for holder, field in places):
+        return Delta(chunk, choice, places, form)
     return None
 
 
-def _arguments(chunk: Json, call: Json) -> Delta | None:
-    continues = isinstance(call.get("arguments"), str) and not call.get("name")
-    return Delta(chunk, call, "arguments") if continues else None
+def _in_message(message: Json) -> list[Place] | None:
+    places = []
+    for field in sorted(message):
+        match field, message[field]:
+            case _, value if not value or field == "role":
+                pass
+            case _ if field in _TEXT_FIELDS:
+                places.append((message, field))
+            case "reasoning_details", [dict(detail)] if not detail.get("signature"):
+                places.append((detail, "summary" if "summary" in detail else "text"))
+            # An id or a name opens a call, and some servers give every call the same index.
+            case "tool_calls", [{"index": int(), "function": dict(call)} as entry] if not (
+                entry.get("id") or call.get("name")
+            ):
+                places.append((call, "arguments"))
+            case "function_call", dict(call) if not call.get("name"):
+                places.append((call, "arguments"))
+            case _:
+                return None
+    return places

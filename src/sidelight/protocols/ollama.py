@@ -42,6 +42,8 @@ CHAT = Api(
     said=_said_in_chat,
     finish_reason=_finish_reason,
     usage=_usage,
+    prompt_fields=("messages",),
+    idle_line={"message": {"role": "assistant", "content": ""}, "done": False},
 )
 
 GENERATE = Api(
@@ -53,4 +55,6 @@ GENERATE = Api(
     said=_said_in_generate,
     finish_reason=_finish_reason,
     usage=_usage,
+    prompt_fields=("template", "system", "prompt"),
+    idle_line={"response": "", "done": False},
 )

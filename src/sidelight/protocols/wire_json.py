@@ -8,17 +8,24 @@ from pydantic_core import from_json
 
 Json = dict[str, Any]
 
+PADDING_FIELD = "sidelight_padding"
+_SMALLEST_REQUEST_BYTES = 4096
+
 _SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode
 
 
-def load_object(text: str | bytes) -> Json | None:
-    """The object in `text`, or None if it holds anything else."""
+def load(text: str | bytes | bytearray) -> object:
+    """The value in `text`, or None if it is not JSON."""
     try:
         # Three times as fast as `json`. Cached values would be one more cache between tenants.
-        value = from_json(text, cache_strings="keys")
+        return from_json(text, cache_strings="keys")
     except ValueError:
-        value = _with_half_surrogates(text.encode() if isinstance(text, str) else text)
+        return _with_half_surrogates(text.encode() if isinstance(text, str) else bytes(text))
+
+
+def load_object(text: str | bytes | bytearray) -> Json | None:
+    value = load(text)
     return value if isinstance(value, dict) else None
 
 
@@ -40,7 +47,16 @@ def dump(value: object) -> bytes:
     return text.encode("utf-8", "backslashreplace")  # half a surrogate pair stays a JSON escape
 
 
-def error_body(code: str, message: str) -> bytes:
-    """An error that the OpenAI and Anthropic clients both raise."""
-    error = {"type": "proxy_error", "code": code, "message": f"sidelight proxy: {message}"}
-    return dump({"type": "error", "error": error})
+def padded_size(size: int) -> int:
+    """What a request's body is padded to: the next power of two, and 4,096 bytes at least."""
+    return max(_SMALLEST_REQUEST_BYTES, 1 << (size - 1).bit_length())
+
+
+def error_body(code: str, message: str, *, ollama: bool = False) -> bytes:
+    """An error that the OpenAI and Anthropic clients both raise, or one that Ollama's do."""
+    message = f"sidelight proxy: {message}"
+    if ollama:
+        return dump({"error": message, "code": code})
+    return dump(
+        {"type": "error", "error": {"type": "proxy_error", "code": code, "message": message}}
+    )

@@ -1,141 +1,241 @@
 """Writes an upstream's reply to the client: in frames, as one padded body, or as it comes."""
 
 import asyncio
-from dataclasses import dataclass
-from itertools import count
+from collections.abc import Callable
 
-from starlette.types import Send
-
+from sidelight.protocols.api import inside
+from sidelight.protocols.wire_json import load_object
 from sidelight.proxy.http import headers
-from sidelight.proxy.http.reply import Headers, Reply, UpstreamError
+from sidelight.proxy.http.connection import Connection
+from sidelight.proxy.http.errors import UpstreamError
+from sidelight.proxy.http.headers import Headers
+from sidelight.proxy.http.reply import Reply
 from sidelight.proxy.metrics import Metrics
-from sidelight.proxy.policy.admission import Admission
-from sidelight.proxy.shaping.answer import Answer, Piece, encode
-from sidelight.proxy.shaping.pacing import Pacer
-from sidelight.proxy.shaping.shaper import READ_BYTES_A_TICK, Shaper
+from sidelight.proxy.shaping.answer import Answer, encode
+from sidelight.proxy.shaping.pacing import Metronome
+from sidelight.proxy.shaping.shaper import READ_BYTES, Shaper
+
+_ERROR_CHARACTERS = 500
 
 
-class Client:
-    """The response side of one request."""
-
-    def __init__(self, send: Send) -> None:
-        self._send = send
-        self.started = self.finished = False
-
-    async def start(self, status: int, fields: Headers) -> None:
-        self.started = True
-        await self._send({"type": "http.response.start", "status": status, "headers": fields})
-
-    async def write(self, body: bytes, *, last: bool = False) -> None:
-        self.finished = last
-        await self._send({"type": "http.response.body", "body": body, "more_body": not last})
-
-    async def whole(self, status: int, fields: Headers, body: bytes) -> None:
-        await self.start(status, [*fields, (b"content-length", b"%d" % len(body))])
-        await self.write(body, last=True)
-
-
-@dataclass(frozen=True)
 class Shaped:
-    """Delivers one answer on its profile's clock."""
+    """Delivers one answer on its profile's clock, which starts with the request.
 
-    client: Client
-    pacer: Pacer
-    metrics: Metrics
-    admission: Admission
+    It never sleeps: the metronome calls `make` before each tick, and `write` on it.
+    """
 
-    async def stream(self, reply: Reply, answer: Answer, frame_scale: int) -> None:
-        client, pacer, tick_s = self.client, self.pacer, self.pacer.profile.tick_ms / 1000
-        shaper, fields = Shaper(pacer.profile, frame_scale), _stream_headers(reply)
+    def __init__(
+        self, client: Connection, metronome: Metronome, metrics: Metrics, jitter_s: float
+    ) -> None:
+        self._client, self._profile, self._metrics = client, metronome.profile, metrics
+        self._loop = asyncio.get_running_loop()
+        self._done: asyncio.Future[None] = self._loop.create_future()
+        self._ticks = self._heard_tick = self._due_tick = 0
+        self._head: tuple[int, Headers] | None = None
+        self._frame = self._body = b""
+        self._shaper: Shaper | None = None
+        self._reply: Reply | None = None
+        self._expected: Callable[[], Shaper] | None = None
+        self._catching_up = self._left = False
+        metronome.join(self, jitter_s)
+
+    def expect(self, answer: Answer, frame_scale: int) -> None:
+        """Lets this stream start without the upstream, if that keeps the client waiting long."""
+        waited = self._profile.unanswered_tick - 1
+        self._expected = lambda: Shaper(self._profile, answer, frame_scale, waited)
+
+    async def stream(self, reply: Reply, answer: Answer, frame_scale: int) -> Answer:
+        """Returns the answer as it was delivered."""
+        self._head, self._expected = (reply.status, _stream_headers(reply)), None
+        self._shaper = self._shaper or Shaper(self._profile, answer, frame_scale, self._ticks)
         reply.poll_only()
-        missed = int((pacer.elapsed_s + pacer.lead_s) / tick_s)  # spent waiting for the headers
-        for _ in range(missed):
-            shaper.tick()
-        late_s = None
-        for tick in count(missed + 1):
-            await pacer.to_make(tick * tick_s)
-            if late_s is not None:
-                self._count(shaper, late_s)
-            if not (answer.over or shaper.full):
-                shaper.add(_arrived(reply, answer, merged=shaper.caught_up))
-                if answer.over:
-                    shaper.end()
-                    reply.close()
-            if not (frame := shaper.tick()):
-                continue
-            await pacer.to_write(tick * tick_s)
-            late_s = pacer.elapsed_s - tick * tick_s
-            if not client.started:
-                await client.start(reply.status, fields)
-            # A failed answer also lacks HTTP's last chunk, for clients that ignore error events.
-            await client.write(frame, last=shaper.done and not answer.failure)
-            if shaper.done:
-                self._count(shaper, late_s)
-                return
+        self._reply = reply
+        await self._done
+        return self._shaper.answer
 
-    async def whole(self, status: int, fields: Headers, body: bytes) -> None:
+    def heard(self, status: int, fields: Headers) -> None:
+        """The headers of an answer that is not streamed have come."""
+        self._expected = None
+        if status < 300 and not self._shaper:
+            self._head, self._heard_tick = (status, fields + headers.UNTOUCHED), self._ticks
+
+    async def whole(self, status: int, fields: Headers, body: bytes, *, brief: bool) -> None:
         """Trailing spaces, which JSON ignores, fill the body's bucket."""
-        profile, pacer = self.pacer.profile, self.pacer
-        padded = body.ljust(profile.size_bytes.round_up(len(body)))
-        waits = profile.length_ms if status < 400 else profile.start_ms
-        await pacer.to_write(waits.round_up((pacer.elapsed_s + pacer.lead_s) * 1000) / 1000)
-        await self.client.whole(status, fields + headers.UNTOUCHED, padded)
-        self.metrics.sent_bytes.inc(len(padded))
+        profile, client, self._expected = self._profile, self._client, None
+        if self._shaper:  # its status has left already
+            self._shaper.fail("upstream_status", _as_message(status, body))
+            return await self._done
+        waits = profile.start_ms if brief or status >= 400 else profile.length_ms
+        padded = b"".join([body, *_spaces(profile.size_bytes.round_up(len(body)) - len(body))])
+        self._head, self._body = (status, fields + headers.UNTOUCHED), padded
+        self._due_tick = next(b for b in waits.boundaries(profile.tick_ms) if b > self._ticks)
+        await self._done
+        if self._body:
+            await client.write_last(self._body)
+        self._metrics.sent_bytes.inc(len(padded))
 
-    def _count(self, shaper: Shaper, late_s: float) -> None:
-        self.metrics.sent_bytes.inc(shaper.frame_bytes)
-        self.metrics.tick_error.observe(late_s)
-        # Anything later is one stream catching up after its client stopped reading.
-        self.admission.note_tick(min(late_s, self.pacer.profile.tick_ms / 1000))
+    def leave(self) -> None:
+        self._left, self._reply = True, None
+        self._done.cancel()
+
+    def make(self) -> None:
+        try:
+            shaper = self._shaper
+            if shaper is None:
+                return self._make_before_a_stream()
+            if self._client.stalled:  # the stream's clock stops with its reader
+                return None
+            arrived = self._take(shaper, reply) if (reply := self._reply) else b""
+            self._frame = shaper.tick(arrived)
+        except Exception as error:  # which must not stop other streams' clock
+            self._left = True
+            if not self._done.done():
+                self._done.set_exception(error)
+
+    def write(self) -> int | None:
+        frame, client = self._frame, self._client
+        if self._left:
+            return None
+        if not frame:
+            return self._write_whole() if 0 < self._due_tick <= self._ticks else 0
+        if not client.started and self._head:
+            client.start(*self._head)
+        client.write(frame)
+        self._frame = b""
+        if self._shaper and self._shaper.done:
+            # A failed answer lacks HTTP's last chunk, for clients that ignore error events.
+            if not self._shaper.answer.failure:
+                client.finish()
+            self._end()
+        return len(frame)
+
+    def _make_before_a_stream(self) -> None:
+        profile = self._profile
+        self._ticks += 1
+        if self._expected and self._ticks == profile.unanswered_tick:
+            self._shaper = self._expected()
+            kind = (b"content-type", self._shaper.answer.framing.content_type)
+            self._head, self._frame = (200, [kind, *headers.UNTOUCHED]), self._shaper.tick()
+        elif self._ticks != self._due_tick and (self._client.started or self._keeps_alive()):
+            self._frame = b" " * profile.frame_bytes
+
+    def _keeps_alive(self) -> bool:
+        """Whether an upstream sent its headers early, to ping through a wait for a whole answer."""
+        ticks, profile = self._ticks, self._profile
+        if (
+            self._due_tick
+            or not self._head
+            or ticks < max(profile.keep_alive_tick, 2 * self._heard_tick)
+        ):
+            return False
+        return ticks == next(b for b in profile.start_ms.boundaries(profile.tick_ms) if b >= ticks)
+
+    def _write_whole(self) -> None:
+        assert self._head is not None
+        client, (status, fields) = self._client, self._head
+        if client.started and status >= 400:
+            self._body = b""  # too late for its status, so the response is cut
+        elif not client.started:
+            client.start(status, fields, len(self._body))
+        if 0 < len(self._body) <= self._profile.size_bytes.first:
+            client.write(self._body)
+            client.finish()
+            self._body = b""
+        self._end()
+
+    def _end(self) -> None:
+        self._left = True
+        if not self._done.done():
+            self._done.set_result(None)
+
+    def _take(self, shaper: Shaper, reply: Reply) -> bytes:
         if shaper.full:
-            self.metrics.behind.inc()
+            self._metrics.behind.inc()
+            return b""
+        if shaper.answer.over:
+            self._reply = None
+            reply.close()
+            return b""
+        try:
+            arrived = reply.take(READ_BYTES)
+        except UpstreamError as error:
+            shaper.fail(error.code, str(error))
+            return b""
+        if arrived is None:
+            shaper.end()
+        elif reply.more and not self._catching_up:
+            self._catching_up = True
+            self._loop.call_soon(self._catch_up, shaper)
+        return arrived or b""
+
+    def _catch_up(self, shaper: Shaper) -> None:
+        """Reads a fast upstream between beats, a slice at a time."""
+        self._client.keep_time()
+        self._catching_up = False
+        if self._reply and not shaper.full:
+            shaper.feed(self._take(shaper, self._reply))
 
 
-@dataclass(frozen=True)
 class Unshaped:
     """Delivers one answer as it comes, after a wait before its first packet."""
 
-    client: Client
-    jitter_s: float
+    def __init__(self, client: Connection, jitter_s: float) -> None:
+        self._client, self._jitter_s = client, jitter_s
 
-    async def stream(self, reply: Reply, answer: Answer, frame_scale: int) -> None:
-        client = self.client
+    def expect(self, answer: Answer, frame_scale: int) -> None:
+        pass
+
+    def heard(self, status: int, fields: Headers) -> None:
+        pass
+
+    def leave(self) -> None:
+        pass
+
+    async def stream(self, reply: Reply, answer: Answer, frame_scale: int) -> Answer:
+        client = self._client
+        await asyncio.sleep(self._jitter_s)
+        client.start(reply.status, _stream_headers(reply))
         while not answer.over:
             try:
                 data = await reply.read()
                 pieces = answer.end() if data is None else answer.feed(data)
             except UpstreamError as error:
-                pieces = answer.fail(error.code, str(error))
-            if pieces and not client.started:
-                await asyncio.sleep(self.jitter_s)
-                await client.start(reply.status, _stream_headers(reply))
+                data, pieces = None, answer.fail(error.code, str(error))
+            if data and not pieces and data.startswith((b":", b" ", b"\n")):  # a ping
+                client.write(answer.framing.pad(b"", max(1, answer.framing.shortest_padding)))
             for piece in pieces:
-                await client.write(encode(piece.event))
+                client.write(encode(piece.event))
             await asyncio.sleep(0)
+            await client.drain()
         if not answer.failure:
-            await client.write(b"", last=True)
+            client.finish()
+        return answer
 
-    async def whole(self, status: int, fields: Headers, body: bytes) -> None:
-        await asyncio.sleep(self.jitter_s)
-        await self.client.whole(status, fields, body)
+    async def whole(self, status: int, fields: Headers, body: bytes, *, brief: bool) -> None:
+        await asyncio.sleep(self._jitter_s)
+        self._client.start(status, fields, len(body))
+        await self._client.write_last(body)
 
 
-async def untouched(reply: Reply, client: Client) -> None:
-    await client.start(reply.status, headers.to_client(reply.headers))
+async def untouched(reply: Reply, client: Connection) -> None:
+    client.start(reply.status, headers.to_client(reply.headers))
     while data := await reply.read():
-        await client.write(data)
+        client.write(data)
         await asyncio.sleep(0)
-    await client.write(b"", last=True)
+        await client.drain()
+        client.keep_time()
+    client.finish()
 
 
 def _stream_headers(reply: Reply) -> Headers:
     return headers.to_client(reply.headers) + headers.UNTOUCHED
 
 
-def _arrived(reply: Reply, answer: Answer, *, merged: bool) -> list[Piece]:
-    try:
-        data = reply.take(READ_BYTES_A_TICK)
-    except UpstreamError as error:
-        return answer.fail(error.code, str(error))
-    pieces = answer.feed(data or b"", merged=merged)
-    return pieces + answer.end() if reply.exhausted else pieces
+def _spaces(size: int, block: bytes = b" " * 2**16) -> list[bytes]:
+    return [block] * (size // len(block)) + [block[: size % len(block)]]
+
+
+def _as_message(status: int, body: bytes) -> str:
+    error = inside(load_object(body[: 2**16]), "error")
+    said = inside(error, "message") or error or "no stream"
+    return f"the upstream answered {status}: {str(said)[:_ERROR_CHARACTERS]}"

@@ -20,7 +20,7 @@ class Metrics:
         )
         self.tick_error = Histogram(
             "sidelight_proxy_tick_error_seconds",
-            "How far from its tick each frame was written.",
+            "How long after each beat of the clock its last frame was written.",
             buckets=_TICK_ERRORS_S,
             registry=self.registry,
         )

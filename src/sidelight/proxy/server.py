@@ -1,92 +1,37 @@
 """Listens, starts the workers and serves their metrics."""
 
-import gc
 import logging
+import multiprocessing
 import os
+import signal
 import socket
 import ssl
+import time
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
+from multiprocessing.connection import wait
+from multiprocessing.process import BaseProcess
 from tempfile import TemporaryDirectory
-from typing import Any
 
-import uvicorn
 from prometheus_client import CollectorRegistry, start_http_server
 from prometheus_client.multiprocess import MultiProcessCollector, mark_process_dead
-from starlette.applications import Starlette
-from uvicorn.supervisors import Multiprocess
 
 from sidelight.errors import SidelightError
-from sidelight.proxy.app import create_app
-from sidelight.proxy.http.connection import MAX_HEAD_BYTES, Connection
 from sidelight.proxy.metrics import Metrics
-from sidelight.proxy.settings import Settings
+from sidelight.proxy.settings import Address, Listener, Settings
+from sidelight.proxy.worker import server_tls, start_logging, work
 
 log = logging.getLogger("sidelight.proxy")
 
-Address = tuple[str, int]
-
 _SHARED_METRICS = "PROMETHEUS_MULTIPROC_DIR"
 _BACKLOG = 4096
-_KEEP_ALIVE_S = 75  # longer than a gateway keeps an idle connection, so that it closes first
-
-
-@dataclass(frozen=True)
-class Listener:
-    address: Address
-    metrics_address: Address | None
-    workers: int
-    tls_cert: Path | None
-    tls_key: Path | None
-    shutdown_s: int
-
-
-class _DropCutResponses(logging.Filter):
-    """Leaving a response unfinished is how the proxy passes on a failure, not its own fault."""
-
-    def filter(self, record: logging.LogRecord) -> bool:
-        return not str(record.msg).startswith("ASGI callable returned without")
-
-
-_LOGGING: dict[str, Any] = {
-    "version": 1,
-    "disable_existing_loggers": False,
-    "filters": {"cut": {"()": _DropCutResponses}},
-    "formatters": {"line": {"format": "%(asctime)s %(levelname)s %(message)s"}},
-    "handlers": {
-        "stderr": {"class": "logging.StreamHandler", "formatter": "line", "filters": ["cut"]}
-    },
-    "loggers": {
-        "sidelight.proxy": {"handlers": ["stderr"], "level": "INFO"},
-        "uvicorn": {"handlers": ["stderr"], "level": "WARNING"},
-    },
-}
+_RESTART_S = 1
 
 
 def serve(settings: Settings, listener: Listener) -> None:
     """Runs until SIGINT or SIGTERM, then lets the answers in progress finish."""
     _check_certificates(settings, listener)
+    start_logging()
     metrics = Metrics() if listener.workers == 1 else None
-    config = uvicorn.Config(
-        partial(_worker_app, settings, metrics),
-        factory=True,
-        workers=listener.workers,
-        http=Connection,
-        h11_max_incomplete_event_size=MAX_HEAD_BYTES,
-        timeout_keep_alive=min(int(settings.idle_timeout_s), _KEEP_ALIVE_S),
-        ws="none",
-        lifespan="on",
-        backlog=_BACKLOG,
-        log_config=_LOGGING,
-        access_log=False,
-        server_header=False,
-        proxy_headers=False,
-        ssl_certfile=listener.tls_cert,
-        ssl_keyfile=listener.tls_key,
-        timeout_graceful_shutdown=listener.shutdown_s,
-    )
     _allow_sockets(2 * settings.max_streams)
     with ExitStack() as stack, suppress(KeyboardInterrupt):
         sock = stack.enter_context(_bind(listener.address, settings.idle_timeout_s))
@@ -94,30 +39,40 @@ def serve(settings: Settings, listener: Listener) -> None:
             _serve_metrics(listener.metrics_address, metrics.registry if metrics else _pool(stack))
         _announce(settings, _url("https" if listener.tls_cert else "http", sock.getsockname()))
         if metrics:
-            uvicorn.Server(config).run([sock])
+            work(settings, listener, sock, metrics)
         else:
-            Multiprocess(config, sockets=[sock]).run()
+            _supervise(settings, listener, sock)
 
 
-def _worker_app(settings: Settings, metrics: Metrics | None) -> Starlette:
-    if metrics is None and (folder := os.environ.get(_SHARED_METRICS)):
-        _forget_dead_workers(Path(folder))
-    app = create_app(settings, metrics or Metrics())
-    # A full collection stops every stream's clock for as long as it takes.
-    gc.collect()
-    gc.freeze()
-    gc.set_threshold(20_000, 20, 100)
-    return app
-
-
-def _forget_dead_workers(folder: Path) -> None:
-    for path in folder.glob("gauge_livesum_*.db"):
-        pid = int(path.stem.rpartition("_")[2])
+def _supervise(settings: Settings, listener: Listener, sock: socket.socket) -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    workers: dict[int, BaseProcess] = {}
+    try:
+        while True:
+            while len(workers) < listener.workers:
+                spawn = multiprocessing.get_context("spawn")
+                worker: BaseProcess = spawn.Process(target=work, args=(settings, listener, sock))
+                worker.start()
+                workers[worker.sentinel] = worker
+            ended = wait(list(workers))
+            time.sleep(_RESTART_S)
+            for worker in [
+                workers.pop(sentinel) for sentinel in list(workers) if sentinel in ended
+            ]:
+                log.warning("a worker ended with status %s, and is replaced", worker.exitcode)
+                if _SHARED_METRICS in os.environ:
+                    mark_process_dead(worker.pid)  # type: ignore[no-untyped-call]
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        sock.close()
         try:
-            os.kill(pid, 0)
-        except ProcessLookupError:
-            with suppress(FileNotFoundError):
-                mark_process_dead(pid, str(folder))  # type: ignore[no-untyped-call]
+            for worker in workers.values():
+                worker.terminate()
+            for worker in workers.values():
+                worker.join()
+        finally:  # a second Ctrl-C cuts the grace short
+            for worker in workers.values():
+                worker.kill()
 
 
 def _pool(stack: ExitStack) -> CollectorRegistry:
@@ -157,9 +112,7 @@ def _check_certificates(settings: Settings, listener: Listener) -> None:
     if listener.tls_key and not listener.tls_cert:
         raise SidelightError("--tls-key needs --tls-cert")
     try:
-        if listener.tls_cert:
-            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-            context.load_cert_chain(listener.tls_cert, listener.tls_key, password="")
+        server_tls(listener)
     except OSError as error:
         message = "--tls-cert and --tls-key are not a PEM certificate and its unencrypted key"
         raise SidelightError(f"{message} ({error.strerror})") from error
@@ -177,7 +130,7 @@ def _allow_sockets(needed: int) -> None:
     import resource
 
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = needed + _BACKLOG
+    wanted = needed + 4 * _BACKLOG
     allowed = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
     if allowed > soft != resource.RLIM_INFINITY:
         with suppress(ValueError):
@@ -188,9 +141,9 @@ def _allow_sockets(needed: int) -> None:
 
 def _announce(settings: Settings, url: str) -> None:
     if profile := settings.profile:
-        shown = profile.stream_bits(settings.timeout_s)
-        message = "frames of %d bytes every %g ms; a stream's buckets show at most %.1f bits"
-        log.info(message, profile.frame_bytes, profile.tick_ms, shown)
+        shown, rungs = profile.stream_bits(settings.timeout_s), "/".join(map(str, profile.rungs()))
+        message = "frames of %s bytes every %g ms; a stream's shape shows at most %.1f bits"
+        log.info(message, rungs, profile.tick_ms, shown)
     else:
         log.warning("shaping is off: sizes and times show as the upstream made them")
     for pattern in settings.open_routes:

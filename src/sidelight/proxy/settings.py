@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from sidelight.proxy.http.upstream import Origin
+from sidelight.proxy.policy.isolation import Mode
 from sidelight.proxy.shaping.profiles import Profile
 
 
@@ -13,6 +14,8 @@ class Settings:
     profile: Profile | None
     """None forwards events as they come."""
     engine: str
+    isolation: Mode
+    require_padding: bool
     tenant_header: str | None
     secret: bytes = field(repr=False)
     open_routes: tuple[str, ...]
@@ -25,3 +28,16 @@ class Settings:
     idle_timeout_s: float
     timeout_s: float
     upstream_ca: Path | None
+
+
+Address = tuple[str, int]
+
+
+@dataclass(frozen=True)
+class Listener:
+    address: Address
+    metrics_address: Address | None
+    workers: int
+    tls_cert: Path | None
+    tls_key: Path | None
+    shutdown_s: int

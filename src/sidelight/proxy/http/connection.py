@@ -1,35 +1,191 @@
-"""A client's connection, before there is a request on it.
+"""A client's connection. h11 reads its requests, and responses go straight to the transport.
 
-uvicorn's h11 parser bounds a request's headers, and serves a request that offers an upgrade to
-HTTP/2, as Java's client does; its httptools parser does neither. Neither bounds the headers' time.
+h11 bounds a request's headers, and reads the body of a request that offers an upgrade to HTTP/2,
+as Java's client does. httptools does neither.
 """
 
 import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from email.utils import formatdate
+from http.client import responses
+from typing import NamedTuple
 
-from uvicorn.protocols.http.h11_impl import H11Protocol
+import h11
 
-MAX_HEAD_BYTES = 64 * 1024
+from sidelight.protocols.wire_json import error_body
+from sidelight.proxy.http.errors import Refusal
+from sidelight.proxy.http.headers import JSON, Headers, value_of
+from sidelight.proxy.http.peer import Peer
+
+_HEAD_BYTES = 64 * 1024
+_UNREAD_BYTES = 256 * 1024
+_LINGER_S = 30
+_EVENTS_A_TURN = 64
 
 
-class Connection(H11Protocol):
-    """Closes when no whole set of headers has come within the keep-alive timeout."""
+class Request(NamedTuple):
+    method: str
+    target: bytes
+    headers: Headers
 
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        self._expect_request()
+    @property
+    def path(self) -> str:
+        """Exactly as it came, escapes included."""
+        return self.target.partition(b"?")[0].decode("latin-1")
 
-    def on_response_complete(self) -> None:
-        self._head_timer.cancel()
-        self._expect_request()
-        super().on_response_complete()
+
+class Connection(Peer):
+    def __init__(self, address: str, keep_time: Callable[[], None]) -> None:
+        super().__init__(keep_time)
+        self.address = address
+        self.task: asyncio.Task[None] | None = asyncio.current_task()
+        """Cancelled when the client hangs up."""
+        self.heard_at = self._loop.time()
+        self.reading = self.between_requests = True
+        """Whether the client owes the next bytes, and whether they would open a request."""
+        self.started = False
+        self._parser = h11.Connection(h11.SERVER, _HEAD_BYTES)
+        self._unread = self._events = 0
+        self._modern = self._reusable = self._finished = self._head_only = self._used = False
+        self._chunked = self._discarding = False
+
+    async def request(self) -> Request:
+        """The next request's head."""
+        head = await self._event()
+        assert isinstance(head, h11.Request)
+        request = Request(head.method.decode(), head.target, list(head.headers))
+        options = value_of(request.headers, b"connection").lower()
+        self._modern, self._head_only = head.http_version >= b"1.1", head.method == b"HEAD"
+        self._reusable, self.between_requests = self._modern and b"close" not in options, False
+        return request
+
+    async def body_part(self) -> bytes | None:
+        """None after the last."""
+        if self._parser.they_are_waiting_for_100_continue:
+            proceed = h11.InformationalResponse(status_code=100, headers=[], reason="Continue")
+            self._write(self._parser.send(proceed))
+        if isinstance(event := await self._event(), h11.Data):
+            return event.data
+        self.reading = False
+        self.transport.resume_reading()  # or a hang-up would go unseen
+        return None
+
+    def start(self, status: int, fields: Headers, length: int | None = None) -> None:
+        self.started, self._chunked = True, length is None and self._modern
+        self._reusable &= not self.reading
+        if self._head_only or status in (204, 304):
+            self._head_only, self._chunked = True, False
+        elif length is not None:
+            fields = [*fields, (b"content-length", b"%d" % length)]
+        lines = [
+            f"HTTP/1.1 {status} {responses.get(status, '')}".encode(),
+            b"date: " + formatdate(usegmt=True).encode(),
+            *(name + b": " + value for name, value in fields),
+            *([b"transfer-encoding: chunked"] if self._chunked else []),
+            *([] if self._reusable else [b"connection: close"]),
+        ]
+        self._write(b"\r\n".join([*lines, b"\r\n"]))
+
+    def write(self, part: bytes) -> None:
+        """One chunk of the body, in one write."""
+        if not (self._head_only or self.transport.is_closing()):
+            self.transport.write(b"%x\r\n%s\r\n" % (len(part), part) if self._chunked else part)
+
+    async def write_last(self, body: bytes) -> None:
+        """The rest of the body, however large."""
+        if self._chunked and body:
+            self._write(b"%x\r\n" % len(body))
+        await self.send(b"" if self._head_only else body)
+        if self._chunked and body:
+            self._write(b"\r\n")
+        self.finish()
+
+    async def drain(self) -> None:
+        while self.stalled:
+            await self._wait()
+
+    def finish(self) -> None:
+        """A response that is never finished ends with its connection, so the client sees a cut."""
+        self._finished = True
+        if self._chunked:
+            self._write(b"0\r\n\r\n")
+
+    def answer(self, status: int, fields: Headers, body: bytes) -> None:
+        """A whole, small response."""
+        self.start(status, fields, len(body))
+        self.write(body)
+        self.finish()
+
+    def refuse(self, refusal: Refusal, *, ollama: bool = False) -> None:
+        if not self.started:
+            retry = [(b"retry-after", b"1")] if refusal.status == 503 else []
+            body = error_body(refusal.code, refusal.message, ollama=ollama)
+            self.answer(refusal.status, JSON + retry, body)
+
+    def evict(self, refusal: Refusal) -> None:
+        """Closes a connection that waits for its client, and tells one that may expect a reply."""
+        if not (self._used and self.between_requests):
+            self.refuse(refusal)
+        self.transport.abort()
+
+    def reuse(self) -> bool:
+        """Readies the connection for another request, if it can take one."""
+        if not (self._reusable and self._finished):
+            return False
+        waiting, _ = self._parser.trailing_data
+        self._parser = h11.Connection(h11.SERVER, _HEAD_BYTES)
+        if waiting:
+            self._parser.receive_data(waiting)
+        self.reading = self.between_requests = self._used = True
+        self.started = self._finished = self._reusable = self._head_only = False
+        self.heard_at, self._unread = self._loop.time(), len(waiting)
+        return True
+
+    async def linger(self) -> None:
+        """Closing on an unread request would reset the connection, and lose the response."""
+        if self.reading and self._finished and not self.transport.is_closing():
+            self._discarding = self.between_requests = self._used = True
+            self.transport.resume_reading()
+            if self.transport.can_write_eof():
+                with suppress(OSError):
+                    self.transport.write_eof()
+            await asyncio.sleep(_LINGER_S)
+
+    def _write(self, data: bytes) -> None:
+        if not self.transport.is_closing():
+            self.transport.write(data)
+
+    async def _event(self) -> object:
+        self._events += 1
+        if not self._events % _EVENTS_A_TURN:  # one read can hold 40,000 tiny chunks
+            await asyncio.sleep(0)
+            self.keep_time()
+        try:
+            while (event := self._parser.next_event()) is h11.NEED_DATA:
+                self._unread = 0
+                self.transport.resume_reading()
+                await self._wait()
+        except h11.RemoteProtocolError as error:
+            message = "the request is not valid HTTP, or its headers are over 64 KiB"
+            raise Refusal(400, "invalid_http", message) from error
+        return event
+
+    # asyncio's callbacks
+
+    def data_received(self, data: bytes) -> None:
+        self.keep_time()
+        if self._discarding:
+            return
+        self._parser.receive_data(data)
+        self.heard_at, self._unread = self._loop.time(), self._unread + len(data)
+        if self._unread > _UNREAD_BYTES and self.reading:
+            self.transport.pause_reading()
+        elif self._unread > 4 * _UNREAD_BYTES:  # while its last request is still being answered
+            self.transport.abort()
+        self._wake()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._head_timer.cancel()
-        super().connection_lost(exc)
-
-    def _expect_request(self) -> None:
-        self._head_timer = self.loop.call_later(self.timeout_keep_alive, self._close_if_idle)
-
-    def _close_if_idle(self) -> None:
-        if self.cycle is None or self.cycle.response_complete:
-            self.transport.close()
+        self.keep_time()
+        if self.task:
+            self.task.cancel()

@@ -3,50 +3,43 @@
 A general client wakes a task for every token, which costs more than the shaping does.
 """
 
-import asyncio
 import os
-import socket
 import zlib
-from typing import cast
+from collections.abc import Callable
 
 import httptools
 
-Headers = list[tuple[bytes, bytes]]
+from sidelight.proxy.http.errors import UpstreamError
+from sidelight.proxy.http.headers import Headers, value_of
+from sidelight.proxy.http.peer import Peer
 
 _BUFFER_BYTES = 64 * 1024
 _HEAD_BYTES = 64 * 1024
+_NO_PARSER = httptools.HttpResponseParser(object())
 
 
-class UpstreamError(Exception):
-    def __init__(self, code: str, message: str) -> None:
-        super().__init__(message)
-        self.code = code
+class Reply(Peer):
+    """Bytes that arrived before a failure can still be taken."""
 
-
-class Reply(asyncio.Protocol):
-    """The upstream's response. Bytes that arrived before a failure can still be taken."""
-
-    def __init__(self, idle_s: float, *, head_only: bool = False) -> None:
+    def __init__(
+        self, idle_s: float, keep_time: Callable[[], None], *, head_only: bool = False
+    ) -> None:
+        super().__init__(keep_time)
         self.status = 0
         self.headers: Headers = []
-        self._loop = asyncio.get_running_loop()
+        self.more = False
+        """Whether `take` left something to come for at once: more bytes, or the end."""
+        self._parts: list[bytes] = []
+        self.on_body = self._parts.append
         self._parser = httptools.HttpResponseParser(self)
-        self._body = bytearray()
         self._inflater: zlib._Decompress | None = None
-        self._error: UpstreamError | None = None
-        self._waiter: asyncio.Future[None] | None = None
-        self._polled: socket.socket | None = None
+        self._error: tuple[str, str] | None = None
         self._idle_s, self._heard_at = idle_s, self._loop.time()
-        self._head_only, self._head_bytes = head_only, 0
-        self._complete = self._paused = self._ends_at_close = False
+        self._head_only, self._unread, self._polled = head_only, 0, -1
+        self._complete = self._ends_at_close = self._heard = False
 
     def header(self, name: bytes) -> bytes:
-        return next((value for key, value in self.headers if key == name), b"")
-
-    @property
-    def exhausted(self) -> bool:
-        """The response ended in good order, and all of it has been taken."""
-        return self._complete and not self._body and (not self._inflater or self._inflater.eof)
+        return value_of(self.headers, name)
 
     async def head(self) -> None:
         while not self.status:
@@ -57,143 +50,154 @@ class Reply(asyncio.Protocol):
 
         The event loop then wakes once a tick and not once a token. TLS stays with the loop.
         """
-        transport = self._transport
+        transport = self.transport
         if os.name != "posix" or transport.is_closing() or transport.get_extra_info("sslcontext"):
             return
-        if transport.get_write_buffer_size():  # the request is still being sent
-            return
-        self._polled = transport.get_extra_info("socket").dup()
-        transport.abort()
+        # A transport that neither reads nor writes keeps its descriptor until it is closed.
+        if not (transport.get_write_buffer_size() or self._inflater):
+            transport.pause_reading()
+            self._polled = transport.get_extra_info("socket").fileno()
 
     def take(self, limit: int = _BUFFER_BYTES) -> bytes | None:
         """Up to `limit` bytes that have arrived, perhaps none; None after the last."""
-        if self._polled and len(self._body) < limit and not (self._complete or self._error):
-            self._poll(self._polled)
-        if not self._body and not (self._inflater and self._inflater.unconsumed_tail):
-            if self._complete:
-                if self._inflater and not self._inflater.eof:
-                    raise UpstreamError("upstream_cut", "the upstream's compressed body is cut")
-                return None
-            self._raise_if_failed()
-            return b""
-        self._heard_at = self._loop.time()
-        data = self._inflate(limit) if self._inflater else self._cut(limit)
-        if self._paused and len(self._body) < _BUFFER_BYTES and not self._transport.is_closing():
-            self._paused = False
-            self._transport.resume_reading()
-        return data
+        parts = self._parts
+        if self._polled < 0 or parts:
+            return self._take_buffered(limit)
+        try:
+            data = os.read(self._polled, limit)
+            self._parser.feed_data(data)
+        except BlockingIOError:
+            return self._take_buffered(limit)
+        except OSError:
+            self._closed(in_order=False)
+            return self._take_buffered(limit)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            self._fail("upstream_invalid", "the upstream's reply is not valid HTTP")
+            return self._take_buffered(limit)
+        if not data:
+            self._closed(in_order=True)
+        self._heard, self.more = True, len(data) == limit or self._polled < 0
+        body = b"".join(parts)
+        parts.clear()
+        return body
 
     async def read(self, limit: int = _BUFFER_BYTES) -> bytes | None:
         """As `take`, but waits for at least one byte."""
         while (data := self.take(limit)) == b"":
-            if not (self._body or self._complete):
+            if not self.more:
                 await self._wait()
         return data
 
     async def read_all(self, limit: int) -> bytes:
-        body = bytearray()
+        parts, size = [], 0
         while data := await self.read():
-            body += data
-            if len(body) > limit:
+            parts.append(data)
+            self.keep_time()
+            if (size := size + len(data)) > limit:
                 message = f"the upstream's answer is over {limit:,} bytes (see --max-body-bytes)"
                 raise UpstreamError("upstream_body_too_large", message)
-        return bytes(body)
+        return b"".join(parts)
 
     def close(self) -> None:
-        self._transport.abort()
-        if self._polled:
-            self._polled.close()
+        self._polled, self._parser = -1, _NO_PARSER  # or the two would keep each other alive
+        self.transport.abort()
 
-    def _poll(self, sock: socket.socket) -> None:
-        try:
-            data = sock.recv(_BUFFER_BYTES, socket.MSG_DONTWAIT)
-        except BlockingIOError:
-            return None
-        except OSError:
-            return self._closed(in_order=False)
-        return self.data_received(data) if data else self._closed(in_order=True)
-
-    def _closed(self, *, in_order: bool) -> None:
-        self._complete |= self._ends_at_close and in_order and self._error is None
-        message = "the upstream closed the connection before the answer ended"
-        self._error = self._error or UpstreamError("upstream_cut", message)
-        self._wake()
+    def _take_buffered(self, limit: int) -> bytes | None:
+        inflater, self.more = self._inflater, False
+        if self._parts or (inflater and inflater.unconsumed_tail):
+            data = self._inflate(inflater, limit) if inflater else self._cut(limit)
+            self._heard, self.more = True, len(data) == limit or bool(self._parts)
+            self.more |= self._complete or self._error is not None
+            return data
+        if not self._complete:
+            self._raise_if_failed()
+            return b""
+        if inflater and not inflater.eof:
+            raise UpstreamError("upstream_cut", "the upstream's compressed body is cut")
+        return None
 
     def _cut(self, limit: int) -> bytes:
-        data = bytes(self._body[:limit])
-        del self._body[:limit]
-        return data
+        data = b"".join(self._parts)
+        self._parts[:] = [data[limit:]] if len(data) > limit else []
+        self._unread = max(0, len(data) - limit)
+        if self._unread < _BUFFER_BYTES and self._polled < 0:
+            self.transport.resume_reading()
+        return data[:limit]
 
-    def _inflate(self, limit: int) -> bytes:
-        assert self._inflater is not None
+    def _inflate(self, inflater: "zlib._Decompress", limit: int) -> bytes:
         try:
-            data = self._inflater.unconsumed_tail or self._cut(limit)
-            return b"" if self._inflater.eof else self._inflater.decompress(data, limit)
+            data = inflater.unconsumed_tail or self._cut(limit)
+            return b"" if inflater.eof else inflater.decompress(data, limit)
         except zlib.error as error:
             raise UpstreamError("upstream_invalid", "the upstream's gzip is corrupt") from error
 
     def _raise_if_failed(self) -> None:
         if self._error:
-            raise self._error
-        if self._loop.time() - self._heard_at >= self._idle_s:
+            raise UpstreamError(*self._error)
+        if self._heard:
+            self._heard, self._heard_at = False, self._loop.time()
+        elif self._loop.time() - self._heard_at >= self._idle_s:
             message = f"the upstream sent nothing for {self._idle_s:g} s (see --idle-timeout)"
             raise UpstreamError("upstream_timeout", message)
 
+    def _takes_more(self) -> bool:
+        return not self.status and super()._takes_more()
+
     async def _wait(self) -> None:
         self._raise_if_failed()
-        self._waiter = self._loop.create_future()
         timer = self._loop.call_later(self._heard_at + self._idle_s - self._loop.time(), self._wake)
         try:
-            await self._waiter
+            await super()._wait()
         finally:
             timer.cancel()
-            self._waiter = None
 
-    def _wake(self) -> None:
-        if self._waiter and not self._waiter.done():
-            self._waiter.set_result(None)
+    def _closed(self, *, in_order: bool) -> None:
+        self._complete |= self._ends_at_close and in_order and self._error is None
+        self._fail("upstream_cut", "the upstream closed the connection before the answer ended")
 
     def _fail(self, code: str, message: str) -> None:
-        self._error = self._error or UpstreamError(code, message)
+        self._error = self._error or (code, message)
         self.close()
+        self._wake()
 
     # asyncio's callbacks
 
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport = cast(asyncio.Transport, transport)
-
     def data_received(self, data: bytes) -> None:
+        self.keep_time()
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             self._fail("upstream_invalid", "the upstream's reply is not valid HTTP")
-        if not self.status:
-            self._head_bytes += len(data)
-            if self._head_bytes > _HEAD_BYTES:
-                self._fail("upstream_invalid", "the upstream's headers are too long")
-        elif len(self._body) >= _BUFFER_BYTES and not self._transport.is_closing():
-            self._paused = True
-            self._transport.pause_reading()
-        if self._waiter:
-            self._wake()
+        self._unread += len(data)
+        if not self.status and self._unread > _HEAD_BYTES:
+            self._fail("upstream_invalid", "the upstream's headers are too long")
+        elif self._parts and self._unread >= _BUFFER_BYTES:
+            self.transport.pause_reading()
+        self._wake()
+
+    def resume_writing(self) -> None:
+        self._heard = True
+        super().resume_writing()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        if not self._polled:
-            self._closed(in_order=exc is None)
+        self._closed(in_order=exc is None)
 
     # httptools' callbacks
+
+    def on_message_begin(self) -> None:
+        if self.status:
+            raise ValueError("a second response")
 
     def on_header(self, name: bytes, value: bytes) -> None:
         if not self.status:  # not a trailer
             self.headers.append((name.lower(), value))
 
     def on_headers_complete(self) -> None:
-        if self.status:
-            return
-        if self._parser.get_status_code() < 200:
+        status = self._parser.get_status_code()
+        if status < 200:
             self.headers.clear()
             return
-        self.status, self._complete = self._parser.get_status_code(), self._head_only
+        self.status, self._complete = status, self._head_only
         self._ends_at_close = not (
             self.header(b"content-length") or self.header(b"transfer-encoding")
         )
@@ -201,11 +205,9 @@ class Reply(asyncio.Protocol):
         if encoding in (b"gzip", b"x-gzip", b"deflate") and not self._head_only:
             self._inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)
         elif encoding not in (b"", b"identity") and not self._head_only:
-            self._fail("upstream_invalid", "the upstream used a compression that was not offered")
-
-    def on_body(self, body: bytes) -> None:
-        if not (self._complete or self._error):
-            self._body += body
+            self._error = "upstream_invalid", "the upstream used a compression that was not offered"
+            raise ValueError(self._error)  # which stops the parser
 
     def on_message_complete(self) -> None:
-        self._complete |= bool(self.status) and self._error is None
+        if self.status and self._error is None:
+            self._complete, self._polled = True, -1

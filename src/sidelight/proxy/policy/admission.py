@@ -1,39 +1,78 @@
-"""Refuses new streams while the ones in progress can still keep their clock."""
+"""Shares a worker's streams and memory between tenants, and refuses what would break its clock."""
 
 import time
+from collections import Counter
 from collections.abc import Callable
 
+_SHARE_OF_FREE = 4
 _ALWAYS_SHARE = 0.8
-_BUSY_SHARE = 0.7
-_LATE_S = 0.005
+_BUSY_SHARE = 0.8
+_LATE_S = 0.008
 _SAMPLE_S = 0.25
-_SMOOTHING = 0.002
+_SMOOTHING = 0.05
 
 
-class Admission:
-    """Admits up to `limit` streams, and the last fifth only while the worker has time to spare.
+class Shares:
+    """A tenant may take more while it holds less than four times what is free.
+
+    Alone, it gets four fifths. A newcomer finds room at once, and tenants that all want more come
+    to hold the same, as what they held ends (Choudhury and Hahne's dynamic threshold).
+    """
+
+    def __init__(self, total: int) -> None:
+        self.total, self.taken = total, 0
+        self._held: Counter[str] = Counter()
+
+    def take(self, tenant: str, amount: int = 1) -> bool:
+        free = self.total - self.taken
+        if amount > free or self._held[tenant] >= _SHARE_OF_FREE * free:
+            return False
+        self._held[tenant] += amount
+        self.taken += amount
+        return True
+
+    def give_back(self, tenant: str, amount: int = 1) -> None:
+        self.taken -= amount
+        self._held[tenant] -= amount
+        if not self._held[tenant]:
+            del self._held[tenant]
+
+    def held_by(self, tenant: str) -> int:
+        return self._held[tenant]
+
+    @property
+    def equal_share(self) -> float:
+        """If one more tenant came."""
+        return self.total / (len(self._held) + 1)
+
+
+class Admission(Shares):
+    """Streams. While the worker is strained, the last fifth is only for tenants that have few.
 
     A stream's cost shows only once its tokens flow, too late to stop a burst of requests, so the
-    limit itself must be one that the worker can hold.
+    total itself must be one that the worker can hold.
     """
 
     def __init__(
         self,
-        limit: int,
+        total: int,
         clock: Callable[[], float] = time.monotonic,
         cpu_clock: Callable[[], float] = time.thread_time,
     ) -> None:
-        self.active = 0
-        self._limit, self._clock, self._cpu_clock = limit, clock, cpu_clock
+        super().__init__(total)
+        self._clock, self._cpu_clock = clock, cpu_clock
         self._sampled_at, self._cpu_at = clock(), cpu_clock()
         self._busy_share = self._late_s = 0.0
 
-    def has_room(self) -> bool:
+    def admit(self, tenant: str) -> bool:
         self._sample()
         strained = self._busy_share > _BUSY_SHARE or self._late_s > _LATE_S
-        return self.active < (self._limit * _ALWAYS_SHARE if strained else self._limit)
+        crowded = strained and self.taken >= self.total * _ALWAYS_SHARE
+        if crowded and self.held_by(tenant) >= self.equal_share * _ALWAYS_SHARE:
+            return False
+        return self.take(tenant)
 
-    def note_tick(self, late_s: float) -> None:
+    def note_beat(self, late_s: float) -> None:
         self._late_s += _SMOOTHING * (late_s - self._late_s)
 
     def _sample(self) -> None:

@@ -1,21 +1,29 @@
-"""Reads an upstream's event stream: what each event is for, and whether the answer is whole."""
+"""Reads an upstream's stream: what each event is for, and whether the answer is whole."""
 
 from enum import Enum, auto
 from typing import NamedTuple
 
-from sidelight.protocols import APIS, sse
-from sidelight.protocols.counters import Drafts, drafts_in, may_have_counters, remove_counters
+from sidelight.protocols import APIS, said_in, sse
+from sidelight.protocols.counters import Drafts, drafts_in
 from sidelight.protocols.deltas import Delta, take_apart
-from sidelight.protocols.wire_json import Json, dump, error_body, load_object
+from sidelight.protocols.wire_json import Json, dump, load_object
+from sidelight.proxy.shaping.cleaning import Cleaner
 from sidelight.proxy.shaping.envelope import Envelope, envelope_of
+from sidelight.proxy.shaping.framing import EventStream, Framing
 
 _MAX_CHOICES = 1024
+_TYPE_PREFIXES = tuple(prefix for api in APIS.values() for prefix in api.type_prefixes)
+_PREAMBLE_TYPES = {kind for api in APIS.values() for kind in api.preamble_types}
+_CLOSING_TYPES = {kind for api in APIS.values() for kind in api.closing_types}
+_FINAL_TYPES = {"error", *(kind for api in APIS.values() for kind in api.final_types)}
 
 
 class Role(Enum):
     PREAMBLE = auto()
     """Sent before the model has produced anything."""
     OUTPUT = auto()
+    FIRST_OUTPUT = auto()
+    """Clients build their result around a choice's first chunk, so nothing merges into it."""
     CLOSING = auto()
     """A client may hang up on seeing it, which would show when the answer really ended."""
     LAST_OUTPUT = auto()
@@ -26,21 +34,21 @@ class Role(Enum):
 class Piece(NamedTuple):
     role: Role
     event: bytes | Delta
-    has_id: bool = False
-
-
-_TYPE_PREFIXES = tuple(prefix for api in APIS.values() for prefix in api.type_prefixes)
-_PREAMBLE_TYPES = {kind for api in APIS.values() for kind in api.preamble_types}
-_FINAL_TYPES = {"error"}.union(*(api.final_types for api in APIS.values()))
-_CLOSING_TYPES = _FINAL_TYPES.union(*(api.closing_types for api in APIS.values()))
 
 
 class Answer:
-    """Turns an upstream's bytes into pieces for the client, with the counters removed."""
+    """Turns an upstream's bytes into pieces for the client, cleaned."""
 
-    def __init__(self, max_event_bytes: int = sse.MAX_EVENT_BYTES) -> None:
-        self._parser, self._limit = sse.Parser(max_event_bytes), max_event_bytes
+    def __init__(
+        self,
+        framing: Framing | None = None,
+        cleaner: Cleaner | None = None,
+        max_event_bytes: int = sse.MAX_EVENT_BYTES,
+    ) -> None:
+        self.framing, self._cleaner = framing or EventStream(), cleaner or Cleaner()
+        self._parser, self._limit = self.framing.parser(max_event_bytes), max_event_bytes
         self._envelope: Envelope | None = None
+        self._withheld: dict[int, tuple[Role, Delta]] = {}
         self._finished: dict[int, bool] = {}
         self._events = 0
         self._typed = self._chunked = False
@@ -50,20 +58,26 @@ class Answer:
         self.failure: str | None = None
         self.drafts: Drafts | None = None
 
-    def feed(self, chunk: bytes, *, merged: bool = False) -> list[Piece]:
-        """With `merged`, deltas may come back as one finished event that merges no further."""
-        whole_events = merged and self._parser.between_events and len(chunk) <= self._limit
-        if whole_events and self._envelope and (event := self._envelope.merge(chunk)):
-            return [Piece(Role.OUTPUT, event)]
+    def merged(self, chunk: bytes) -> bytes | None:
+        """`chunk` as one finished event, if it is only more of the last delta; if not, feed it."""
+        envelope = self._envelope
+        return envelope.merge(chunk) if envelope and len(chunk) <= self._limit else None
+
+    def feed(self, chunk: bytes) -> list[Piece]:
+        if not chunk:
+            return []
         try:
             events = self._parser.feed(chunk)
         except sse.EventTooLarge as error:
             return self.fail("upstream_event_too_large", f"{error} (see --max-event-bytes)")
         pieces = [self._piece(event) for event in events if not self.over]
-        if pieces:
-            last = pieces[-1].event
-            field = last.only_field if isinstance(last, Delta) and not self._edited else None
-            self._envelope = envelope_of(events[-1].data, field) if field else None
+        last = pieces[-1] if pieces and self._parser.between_events and not self._edited else None
+        pieces = self._untagged(pieces)
+        self._envelope = None
+        if last and last.role is Role.OUTPUT and isinstance(last.event, Delta):
+            field, opening = last.event.only_field, self._cleaner.tag[:1].encode()
+            if field and not self._withheld:
+                self._envelope = envelope_of(self.framing.encode(events[-1]), field, opening)
         return pieces
 
     def end(self) -> list[Piece]:
@@ -72,12 +86,12 @@ class Answer:
             return []
         last = self._parser.finish()
         usable = [e for e in last if e.data == "[DONE]" or load_object(e.data) is not None]
-        pieces = [self._piece(event) for event in usable]
+        pieces = self._untagged([self._piece(event) for event in usable]) + self._release()
         finished = bool(self._finished) and all(self._finished.values())
         unfinished = self._typed or (self._chunked and not finished)
         if unfinished or not self._events or len(usable) < len(last):
             pieces += self.fail("upstream_cut", "the upstream ended before the answer did")
-        self.over = True
+        self.over, self._envelope = True, None
         return pieces
 
     def fail(self, code: str, message: str) -> list[Piece]:
@@ -86,49 +100,44 @@ class Answer:
         if closed:
             return []
         self.failure = code
-        name = b"" if self._chunked else b"event: error\n"
-        return [Piece(Role.CLOSING, b"%sdata: %s\n\n" % (name, error_body(code, message)))]
+        error = self.framing.error(code, message, named=not self._chunked)
+        return [*self._release(), Piece(Role.CLOSING, error)]
 
     def _piece(self, event: sse.Event) -> Piece:
         self._events += 1
-        has_id = event.id is not None
         if event.data.startswith("[DONE]"):
             self._final = self.over = True
-            return Piece(Role.CLOSING, event.encode(), has_id)
+            return Piece(Role.CLOSING, self.framing.encode(event))
         body = load_object(event.data)
         if body is None:
-            return Piece(Role.OTHER, event.encode(), has_id)
-        self._edited = False
-        if may_have_counters(body):
-            self.drafts = drafts_in(body) or self.drafts
-            self._edited = remove_counters(body)
-        choices = body.get("choices")
-        if body.get("error") or event.name == "error":
-            self._final = True
-            role = Role.CLOSING
-        elif isinstance(choices, list):
-            if event.name is None and not has_id and (delta := self._delta(body, choices)):
-                return Piece(Role.OUTPUT, delta)
-            role = self._role_of_choices([c for c in choices if isinstance(c, dict)])
-        else:
-            role = self._role_of_type(str(body.get("type") or event.name))
+            return Piece(Role.OTHER, self.framing.encode(event))
+        self.drafts = drafts_in(body) or self.drafts
+        self._edited = self._cleaner.edit(body)
+        role = self._role(body, event.name)
+        continues = role in (Role.OUTPUT, Role.FIRST_OUTPUT) and event.id is None
+        if continues and (delta := take_apart(body, self.framing.form(event.name))):
+            return Piece(role, delta)
         if self._edited:
-            event = sse.Event(dump(body).decode(), event.name, event.id)
-        return Piece(role, event.encode(), has_id)
+            event = event._replace(data=dump(body).decode())
+        return Piece(role, self.framing.encode(event))
 
-    def _delta(self, body: Json, choices: list[object]) -> Delta | None:
-        if len(choices) != 1 or not isinstance(choice := choices[0], dict):
-            return None
-        # Clients build their result around a choice's first chunk, so that one stays as it is.
-        if choice.get("finish_reason") or self._finished.get(_index(choice)) is not False:
-            return None
-        return take_apart(body)
+    def _role(self, body: Json, name: str | None) -> Role:
+        if body.get("error") or name == "error":
+            self._final = True
+            return Role.CLOSING
+        if isinstance(choices := body.get("choices"), list):
+            return self._role_of_choices([c for c in choices if isinstance(c, dict)])
+        if isinstance(done := body.get("done"), bool):
+            self._typed, self._final = True, self._final or done
+            return (Role.LAST_OUTPUT if said_in(body) else Role.CLOSING) if done else Role.OUTPUT
+        return self._role_of_type(str(body.get("type") or name))
 
     def _role_of_choices(self, choices: list[Json]) -> Role:
         self._chunked = True
-        output = finish = False
+        output = finish = first = False
         for choice in choices:
-            index, ends = _index(choice), bool(choice.get("finish_reason"))
+            index, ends = _number(choice.get("index")), bool(choice.get("finish_reason"))
+            first |= self._finished.get(index) is not False
             self._finished[index] = ends or self._finished.get(index, False)
             finish |= ends
             output |= bool(choice.get("text"))
@@ -136,20 +145,48 @@ class Answer:
                 output |= any(value for key, value in delta.items() if key != "role")
         if finish:
             return Role.LAST_OUTPUT if output else Role.CLOSING
-        return Role.OUTPUT if output else Role.PREAMBLE
+        return (Role.FIRST_OUTPUT if first else Role.OUTPUT) if output else Role.PREAMBLE
 
     def _role_of_type(self, kind: str) -> Role:
         self._typed |= kind.startswith(_TYPE_PREFIXES)
         self._final |= kind in _FINAL_TYPES
-        if kind in _CLOSING_TYPES:
+        if kind in _FINAL_TYPES or kind in _CLOSING_TYPES:
             return Role.CLOSING
         if kind in _PREAMBLE_TYPES:
             return Role.PREAMBLE
         return Role.OUTPUT if kind.endswith("delta") else Role.OTHER
 
+    def _untagged(self, pieces: list[Piece]) -> list[Piece]:
+        """A model may spell the tag a token at a time, so a delta that may open it waits."""
+        if not self._cleaner.tag:
+            return pieces
+        passed: list[Piece] = []
+        for role, event in pieces:
+            if isinstance(event, bytes):
+                passed += [*self._release(), Piece(role, self._cleaner.untag(event))]
+                continue
+            if earlier := self._withheld.pop(index := _number(event.index), None):
+                if earlier[1].absorb(event):
+                    role, event = earlier
+                else:
+                    passed.append(Piece(*earlier))
+            if any(map(self._cleaner.may_open_tag, event.texts)):
+                self._withheld[index] = role, event
+            else:
+                passed.append(Piece(role, event))
+        return [self._without_tag(piece) for piece in passed]
 
-def _index(choice: Json) -> int:
-    index = choice.get("index")
+    def _without_tag(self, piece: Piece) -> Piece:
+        if isinstance(delta := piece.event, Delta):
+            delta.texts = list(map(self._cleaner.untag_text, delta.texts))
+        return piece
+
+    def _release(self) -> list[Piece]:
+        withheld, self._withheld = self._withheld, {}
+        return [self._without_tag(Piece(*each)) for each in withheld.values()]
+
+
+def _number(index: object) -> int:
     return index % _MAX_CHOICES if isinstance(index, int) else 0
 
 

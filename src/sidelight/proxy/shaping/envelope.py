@@ -4,44 +4,52 @@ They merge as `deltas` would merge them, without being parsed.
 """
 
 import re
-from typing import NamedTuple
 
-_MOST_CHARACTERS = 512
-# The inside of a JSON string, less the line separators that must be escaped for some clients.
-_TEXT = re.compile(r'(?:[^"\\\x00-\x1f\x85\u2028\u2029]++|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})++')
-_OPENING = re.compile(r' *: *"')
+_ESCAPE = rb'\\["\\/bfnrt]|\\u[0-9a-fA-F]{4}'
+_TEXT = re.compile(rb'(?:[^"\\\x00-\x1f]++|%s)++' % _ESCAPE)
+_is_plain = re.compile(rb"[ !#-\[\]-~]++").fullmatch
+# Some clients take these for line ends, unless they are escaped.
+_LINE_SEPARATOR = re.compile("[\x85\u2028\u2029]")
 
 
-class Envelope(NamedTuple):
+class Envelope:
     """An event on the wire, before and after its text."""
 
-    before: str
-    after: str
+    __slots__ = ("_after", "_before", "_inside", "_joint", "_watched")
+
+    def __init__(self, before: bytes, after: bytes, watched: bytes) -> None:
+        self._before, self._after, self._joint = before, after, after + before
+        self._inside, self._watched = slice(len(before), -len(after)), watched
 
     def merge(self, chunk: bytes) -> bytes | None:
         """One event for all of `chunk`, if that is nothing but whole events in this envelope."""
-        before, after = self
-        try:
-            events = chunk.decode()
-        except UnicodeDecodeError:
+        before, after = self._before, self._after
+        if not (chunk.startswith(before) and chunk.endswith(after)):
             return None
-        if not (events.startswith(before) and events.endswith(after)):
+        texts = chunk[self._inside].split(self._joint)
+        text = b"".join(texts)
+        if not (_is_plain(text) or _are_whole(texts)) or (self._watched and self._watched in text):
             return None
-        texts = events[len(before) : -len(after)].split(after + before)
-        text = "".join(texts)
-        if len(text) > _MOST_CHARACTERS or not all(map(_TEXT.fullmatch, texts)):
-            return None
-        return f"{before}{text}{after}".encode()
+        return before + text + after
 
 
-def envelope_of(data: str, field: str) -> Envelope | None:
-    """The envelope of an event's JSON, if `field` can only be the one that holds its text."""
-    key = f'"{field}"'
-    if data.count(key) != 1 or "\n" in data:
+def _are_whole(texts: list[bytes]) -> bool:
+    """Whether each is the inside of one JSON string."""
+    try:
+        separator = _LINE_SEPARATOR.search(b" ".join(texts).decode())
+    except UnicodeDecodeError:
+        return False
+    return not separator and all(map(_TEXT.fullmatch, texts))
+
+
+def envelope_of(event: bytes, field: str, watched: bytes = b"") -> Envelope | None:
+    """The envelope of an event, if `field` can only be the one that holds its text.
+
+    A text that holds `watched` is left to be parsed.
+    """
+    found = list(re.finditer(rb'"%s" *: *("?)' % field.encode(), event))
+    text = len(found) == 1 and found[0][1] and _TEXT.match(event, found[0].end())
+    if not text or not event.startswith(b'"', text.end()):
         return None
-    opening = _OPENING.match(data, data.index(key) + len(key))
-    text = opening and _TEXT.match(data, opening.end())
-    if not text or not data.startswith('"', text.end()):
-        return None
-    envelope = Envelope(f"data: {data[: text.start()]}", f"{data[text.end() :]}\n\n")
-    return envelope if "".join(envelope).isascii() else None
+    before, after = event[: text.start()], event[text.end() :]
+    return Envelope(before, after, watched) if (before + after).isascii() else None

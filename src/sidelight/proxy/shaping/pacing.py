@@ -10,11 +10,11 @@ import asyncio
 import math
 import time
 from collections.abc import Callable
-from enum import IntEnum
+from typing import Protocol
 
 from sidelight.proxy.shaping.profiles import Profile
 
-_LONGEST_BEAT_MS = 5
+_LONGEST_BEAT_MS = 10
 _COARSE_TIMER_S = 0.0012
 
 
@@ -23,62 +23,79 @@ def beat_s(profile: Profile) -> float:
     return profile.tick_ms / math.ceil(profile.tick_ms / _LONGEST_BEAT_MS) / 1000
 
 
-class Turn(IntEnum):
-    WRITE = 0
-    MAKE = 1
+class Paced(Protocol):
+    def make(self) -> None:
+        """Prepares what the next tick sends."""
+
+    def write(self) -> int | None:
+        """Sends it, and says how many bytes that was, or None to leave the clock."""
 
 
 class Metronome:
-    """One worker's beats, numbered from the clock's zero."""
+    """One worker's beats, numbered from the clock's zero, so that lateness never accumulates."""
 
     def __init__(
         self,
         profile: Profile,
+        wrote: Callable[[int, float], None],
         clock: Callable[[], float] = time.perf_counter,
         block: Callable[[float], None] = time.sleep,
     ) -> None:
-        self.profile, self.beat_s = profile, beat_s(profile)
-        self.clock, self._block = clock, block
-        self._waiting: dict[int, tuple[list[asyncio.Future[None]], ...]] = {}
+        """`wrote` is told each beat's bytes, and how late the last of them left."""
+        self.profile, self._beat_s = profile, beat_s(profile)
+        self._beats_a_tick = round(profile.tick_ms / 1000 / self._beat_s)
+        self._wrote, self._clock, self._block = wrote, clock, block
+        self._due: dict[int, list[Paced]] = {}
+        self._struck = self._next = 0
+        self._near_s = math.inf
+        self._timer: asyncio.TimerHandle | None = None
 
-    def wait(self, beat: int, turn: Turn) -> asyncio.Future[None]:
-        loop = asyncio.get_running_loop()
-        if beat not in self._waiting:
-            self._waiting[beat] = ([], [])
-            loop.call_later(max(self._left_s(beat) - _COARSE_TIMER_S, 0), self._strike, beat)
-        waiter = loop.create_future()
-        self._waiting[beat][turn].append(waiter)
-        return waiter
+    def join(self, paced: Paced, offset_s: float = 0) -> None:
+        """Its ticks count from the first beat after `offset_s`."""
+        origin = max(math.ceil((self._clock() + offset_s) / self._beat_s), self._struck + 1)
+        first = origin + self._beats_a_tick
+        self._due.setdefault(first, []).append(paced)
+        if self._near_s == math.inf or first - 1 < self._next:
+            self._await(first - 1)
 
-    def _left_s(self, beat: int) -> float:
-        return beat * self.beat_s - self.clock()
+    def keep_time(self) -> None:
+        """Strikes the next beat if it is near. Other work calls this before each short step.
 
-    def _strike(self, beat: int) -> None:
-        if (left_s := self._left_s(beat)) > 0:
-            self._block(left_s)  # exact, and nothing else can start just before the beat
-        for waiters in self._waiting.pop(beat):
-            for waiter in waiters:
-                if not waiter.cancelled():
-                    waiter.set_result(None)
+        The event loop serves every ready socket before it looks at a timer, however many they are.
+        """
+        if self._clock() >= self._near_s:
+            self._strike()
 
+    def _await(self, beat: int) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._next, self._near_s = beat, beat * self._beat_s - _COARSE_TIMER_S
+        wait_s = max(self._near_s - self._clock(), 0)
+        self._timer = asyncio.get_running_loop().call_later(wait_s, self._strike)
 
-class Pacer:
-    """Waits for moments counted from one beat, so that lateness never accumulates."""
-
-    def __init__(self, metronome: Metronome, offset_s: float = 0) -> None:
-        self._metronome, self.profile, self.lead_s = metronome, metronome.profile, metronome.beat_s
-        self._origin = math.ceil((metronome.clock() + offset_s) / self.lead_s)
-
-    @property
-    def elapsed_s(self) -> float:
-        return self._metronome.clock() - self._origin * self.lead_s
-
-    def to_make(self, moment_s: float) -> asyncio.Future[None]:
-        """Waits until it is time to make what will be written at `moment_s`."""
-        return self._metronome.wait(self._beat(moment_s) - 1, Turn.MAKE)
-
-    def to_write(self, moment_s: float) -> asyncio.Future[None]:
-        return self._metronome.wait(self._beat(moment_s), Turn.WRITE)
-
-    def _beat(self, moment_s: float) -> int:
-        return self._origin + math.ceil(moment_s / self.lead_s - 1e-6)
+    def _strike(self) -> None:
+        beat = self._struck = self._next
+        self._near_s, at_s, due = math.inf, beat * self._beat_s, self._due
+        try:
+            if writing := due.pop(beat, None):
+                if (left_s := at_s - self._clock()) > 0:
+                    self._block(left_s)  # exact, and nothing else can start just before the beat
+                sizes = [paced.write() for paced in writing]
+                late_s = self._clock() - at_s
+                if None in sizes:
+                    writing = [
+                        p for p, size in zip(writing, sizes, strict=True) if size is not None
+                    ]
+                if writing:
+                    due[beat + self._beats_a_tick] = writing + due.get(
+                        beat + self._beats_a_tick, []
+                    )
+                if sent := sum(filter(None, sizes)):
+                    self._wrote(sent, late_s)
+            for paced in due.get(beat + 1, ()):
+                paced.make()
+        finally:
+            if due:
+                self._await(max(min(due) - 1, beat + 1))
+            elif self._timer:
+                self._timer.cancel()

@@ -3,7 +3,14 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import count
+from functools import cached_property
+from itertools import count, takewhile
+
+LADDER = (1, 8, 64)
+"""The multiples of its first frame size that a stream may climb to, and never down from."""
+_LARGEST_FRAME_BYTES = 256 * 1024
+_KEEP_ALIVE_MS = 3000
+_UNANSWERED_MS = 30_000  # gateways' idle timers start about here
 
 
 @dataclass(frozen=True)
@@ -28,9 +35,14 @@ class Buckets:
         """The first boundary at or above `value`."""
         return next(boundary for boundary in self.boundaries() if boundary >= value)
 
-    def bits(self, largest: float) -> float:
-        """The most that knowing the bucket of a value up to `largest` can tell."""
-        return math.log2(next(n for n, b in enumerate(self.boundaries(), 1) if b >= largest))
+    def count(self, largest: float) -> int:
+        """How many buckets the values up to `largest` fall in."""
+        return next(n for n, boundary in enumerate(self.boundaries(), 1) if boundary >= largest)
+
+    def last_within(self, limit: float, unit: float = 1) -> int:
+        """The last boundary up to `limit`, or the first if none is, in whole units."""
+        within = takewhile(lambda boundary: boundary * unit <= limit, self.boundaries(unit))
+        return max(within, default=next(self.boundaries(unit)))
 
 
 @dataclass(frozen=True)
@@ -44,9 +56,28 @@ class Profile:
     size_bytes: Buckets
     """The body of an answer that is not streamed."""
 
-    def stream_bits(self, longest_s: float) -> float:
+    @cached_property
+    def keep_alive_tick(self) -> int:
+        """From this start boundary on, a client whose upstream has sent headers gets frames."""
+        return self.start_ms.last_within(_KEEP_ALIVE_MS, self.tick_ms)
+
+    @cached_property
+    def unanswered_tick(self) -> int:
+        """At this one, so does a client of a stream whose upstream has sent nothing."""
+        return self.start_ms.last_within(_UNANSWERED_MS, self.tick_ms)
+
+    def rungs(self, frame_scale: int = 1) -> list[int]:
+        first = self.frame_bytes * frame_scale
+        return sorted({max(first, min(first * step, _LARGEST_FRAME_BYTES)) for step in LADDER})
+
+    def stream_bits(self, longest_s: float, *, climbs: bool = True) -> float:
         """An upper bound on what the shape of one stream tells, whatever the prompts are."""
-        return self.start_ms.bits(longest_s * 1000) + self.length_ms.bits(longest_s * 1000)
+        starts, ends = (b.count(longest_s * 1000) for b in (self.start_ms, self.length_ms))
+        # After the keep-alive boundary, a start comes with padding before it or without.
+        starts += max(0, starts - self.start_ms.count(self.start_ms.last_within(_KEEP_ALIVE_MS)))
+        # A stream of n buckets may have any rung in each, so long as none is below the last.
+        rungs = len(self.rungs()) if climbs else 1
+        return math.log2(starts * sum(math.comb(n + rungs - 1, n) for n in range(1, ends + 1)))
 
 
 PROFILES = {

@@ -7,33 +7,36 @@ from itertools import count
 from sidelight.proxy.shaping.answer import Answer
 from sidelight.proxy.shaping.pacing import beat_s
 from sidelight.proxy.shaping.profiles import Profile
-from sidelight.proxy.shaping.shaper import READ_BYTES_A_TICK, Shaper
+from sidelight.proxy.shaping.shaper import READ_BYTES, Shaper
 
 Timed = tuple[float, bytes]
 """Seconds since the request, and the bytes of one read or one frame."""
 
 
-def replay(reads: Iterable[Timed], profile: Profile, frame_scale: int = 1) -> list[Timed]:
+def replay(
+    reads: Iterable[Timed], profile: Profile, frame_scale: int = 1, answer: Answer | None = None
+) -> list[Timed]:
     """The frames that the proxy would send for an upstream that wrote `reads` and then closed."""
-    waiting, answer, shaper = deque(reads), Answer(), Shaper(profile, frame_scale)
+    waiting, shaper = deque(reads), Shaper(profile, answer or Answer(), frame_scale)
     frames: list[Timed] = []
     ticks = count(1)
     while not shaper.done:
         now = next(ticks) * profile.tick_ms / 1000
-        if not shaper.full:
-            arrived = _take(waiting, now - beat_s(profile))
-            shaper.add(answer.feed(arrived, merged=shaper.caught_up))
+        until_s = now - beat_s(profile)
+        arrived = b"" if shaper.full else _take(waiting, until_s)
+        while not shaper.full and (more := _take(waiting, until_s)):
+            shaper.feed(arrived)
+            arrived = more
         if not waiting:
-            shaper.add(answer.end())
-        if answer.over:
+            shaper.feed(arrived)
             shaper.end()
-        if frame := shaper.tick():
+        if frame := shaper.tick(arrived if waiting else b""):
             frames.append((now, frame))
     return frames
 
 
 def _take(waiting: deque[Timed], until_s: float) -> bytes:
     arrived = bytearray()
-    while waiting and waiting[0][0] <= until_s and len(arrived) < READ_BYTES_A_TICK:
+    while waiting and waiting[0][0] <= until_s and len(arrived) < READ_BYTES:
         arrived += waiting.popleft()[1]
     return bytes(arrived)

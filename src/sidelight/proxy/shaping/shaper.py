@@ -1,86 +1,136 @@
-"""Packs an answer into frames of one size, one a tick, starting and ending on bucket boundaries.
+"""Packs an answer into frames, one a tick, that start, grow and end only on bucket boundaries.
 
 The shaper does no I/O and reads no clock: its caller says when a tick has come. What an observer
-sees is therefore a function of two bucket numbers, on a live connection and in a replay alike.
+sees is therefore a function of a few bucket numbers, on a live connection and in a replay alike.
 """
 
 from collections import deque
 from collections.abc import Iterable
-from itertools import islice
+from itertools import dropwhile, islice
 
 from sidelight.protocols.deltas import Delta
-from sidelight.proxy.shaping.answer import Piece, Role, encode
+from sidelight.proxy.shaping.answer import Answer, Piece, Role, encode
 from sidelight.proxy.shaping.profiles import Profile
 
-BACKLOG_BYTES = 64 * 1024
-# Taking more would let one fast upstream hold up every other stream's tick.
-READ_BYTES_A_TICK = 48 * 1024
+READ_BYTES = 8 * 1024
+"""The most that the caller should hand over at once, since parsing it holds up the clock."""
+_BACKLOG_BYTES = 64 * 1024
 _HELD_BYTES = 2**20
-_SHORTEST_COMMENT = len(b": .\n\n")  # a bare ":" crashes some clients
 _ENVELOPE_BYTES = 256
 _MERGE_FRAMES = 3  # a client sees nothing of an event until its last frame
 _MERGE_REACH = 16
+# A stream climbs when its backlog is more frames than this, and than an eighth of those so far.
+_LAG_FRAMES = 8
+_OUTPUT = (Role.OUTPUT, Role.FIRST_OUTPUT, Role.LAST_OUTPUT)
 
 
 class Shaper:
-    def __init__(self, profile: Profile, frame_scale: int = 1) -> None:
-        self.frame_bytes = profile.frame_bytes * frame_scale
-        self._starts = profile.start_ms.boundaries(profile.tick_ms)
+    def __init__(
+        self, profile: Profile, answer: Answer, frame_scale: int = 1, waited: int = 0
+    ) -> None:
+        """`waited` counts the ticks that passed before the upstream's headers came."""
+        self.answer, self._pad = answer, answer.framing.pad
+        self._shortest = answer.framing.shortest_padding
+        self.frame_bytes, *self._rungs = profile.rungs(frame_scale)
+        self._starts = dropwhile(waited.__ge__, profile.start_ms.boundaries(profile.tick_ms))
         self._lengths = profile.length_ms.boundaries(profile.tick_ms)
         self._start, self._length = next(self._starts), next(self._lengths)
-        self._ticks = self._frames = self._queued_bytes = self._held_bytes = 0
+        self._keep_alive_tick, self._ticks = profile.keep_alive_tick, waited
+        self._frames = self._plain_until = self._queued_bytes = self._held_bytes = 0
         self._out = bytearray()
         self._queue: deque[bytes | Delta] = deque()
         self._held: deque[bytes] = deque()
-        self._ready = self._ended = self._saw_id = self._tail_placed = False
+        self._ready = waited >= self._keep_alive_tick
+        self._padding_wait = self._in_last_event = self._tail_placed = False
         self.done = False
-
-    @property
-    def full(self) -> bool:
+        self.full = False
         """The caller should stop reading the upstream until this turns false."""
-        return self._queued_bytes + len(self._out) >= BACKLOG_BYTES
 
-    @property
-    def caught_up(self) -> bool:
-        """Whatever is added now opens the next frame, so there is nothing to merge it with."""
-        return bool(self._frames) and not (self._queue or self._out)
-
-    def add(self, pieces: Iterable[Piece]) -> None:
-        for role, event, has_id in pieces:
-            self._saw_id |= has_id
-            self._ready |= role is not Role.PREAMBLE
-            if self._held and role in (Role.OUTPUT, Role.LAST_OUTPUT):
-                self._release(keep=0)  # one choice finished and another goes on
-            if self._held or role in (Role.CLOSING, Role.LAST_OUTPUT):
-                self._held.append(encode(event))
-                self._held_bytes += len(self._held[-1])
-                while self._held_bytes > _HELD_BYTES and len(self._held) > 1:
-                    self._release(keep=len(self._held) - 1)
-            elif isinstance(event, bytes) or not self._merge(event):
-                self._queue.append(event)
-                self._queued_bytes += _size(event)
+    def feed(self, chunk: bytes) -> None:
+        # An event that the short cut made merges no further, so it must be worth its envelope.
+        event = self.answer.merged(chunk) if len(chunk) > READ_BYTES // 2 else None
+        self._add([Piece(Role.OUTPUT, event)] if event else self.answer.feed(chunk))
 
     def end(self) -> None:
-        """No more pieces will come."""
-        self._ready = self._ended = True
+        """The upstream's response ended in good order."""
+        self._add(self.answer.end())
 
-    def tick(self) -> bytes:
-        """The frame to send at the next tick, which is empty until the stream has started."""
-        self._ticks += 1
-        if not self._frames:
-            if self._ticks < self._start:
-                return b""
-            if not (self._ready or self.full):
-                self._start = next(self._starts)
-                return b""
+    def fail(self, code: str, message: str) -> None:
+        self._add(self.answer.fail(code, message))
+
+    def tick(self, arrived: bytes = b"") -> bytes:
+        """Feeds `arrived` and gives the next tick's frame, which is empty until the first."""
+        if self._frames < self._plain_until:  # nothing waits, and no boundary is due
+            event = self.answer.merged(arrived) if arrived else b""
+            if event is not None and (space := self.frame_bytes - len(event)) >= self._shortest:
+                self._frames += 1
+                return self._pad(event, space)
+        if arrived:
+            self.feed(arrived)
+        if not (self._frames or self._starts_now()):
+            return self._frame() if self._padding_wait else b""
         self._fill()
-        frame = bytes(self._out[: self.frame_bytes])
-        del self._out[: self.frame_bytes]
+        frame = self._frame()
         self._frames += 1
         if self._frames == self._length:
             self.done = self._tail_placed
             self._length = next(self._lengths)
+            self._climb()
+        self._review()
         return frame
+
+    def _starts_now(self) -> bool:
+        self._ticks += 1
+        if self._ticks < self._start:
+            return False
+        if self._ready or self.full:
+            self._climb()
+            return True
+        self._padding_wait = self._ticks >= self._keep_alive_tick
+        self._start = next(self._starts)
+        return False
+
+    def _climb(self) -> None:
+        backlog = self._queued_bytes + len(self._out) + self._held_bytes
+        lag_frames = max(_LAG_FRAMES, self._frames // _LAG_FRAMES)
+        while self._rungs and (self.full or backlog > lag_frames * self.frame_bytes):
+            self.frame_bytes = self._rungs.pop(0)
+
+    def _review(self) -> None:
+        backlog = self._queued_bytes + len(self._out)
+        self.full = backlog >= _BACKLOG_BYTES + self.frame_bytes
+        plain = self._frames and not (backlog or self.answer.over)
+        self._plain_until = self._length - 1 if plain else 0
+
+    def _add(self, pieces: Iterable[Piece]) -> None:
+        for role, event in pieces:
+            self._ready |= role is not Role.PREAMBLE
+            if self._held and role in _OUTPUT:
+                self._release(keep=0)  # one choice finished and another goes on
+            if self._held or role in (Role.CLOSING, Role.LAST_OUTPUT):
+                self._held.append(encode(event))
+                self._held_bytes += len(self._held[-1])
+                while self._held_bytes > _HELD_BYTES + len(self._held[0]):
+                    self._release(keep=len(self._held) - 1)
+            elif role is not Role.OUTPUT:
+                self._enqueue(encode(event))
+            elif isinstance(event, bytes) or not self._merge(event):
+                self._enqueue(event)
+        self._ready |= self.answer.over
+        self._review()
+
+    def _frame(self) -> bytes:
+        """Any excess of padding opens the next frame."""
+        out, size = self._out, self.frame_bytes
+        if len(out) < size:
+            out[:] = self._padded(max(size - len(out), self._shortest))
+        frame = bytes(out[:size])
+        del out[:size]
+        return frame
+
+    def _padded(self, size: int) -> bytes:
+        out = bytes(self._out)
+        return out + b" " * size if self._in_last_event else self._pad(out, size)
 
     def _fill(self) -> None:
         out = self._out
@@ -88,23 +138,31 @@ class Shaper:
             event = self._queue.popleft()
             self._queued_bytes -= _size(event)
             out += encode(event)
-        space = self.frame_bytes - len(out)
-        if space <= 0:
-            return
-        if self._ended:
-            # The closing events go flush against the end of the bucket.
-            room = (self._length - self._frames) * self.frame_bytes - len(out)
-            slack = room - self._held_bytes
-            if _SHORTEST_COMMENT <= slack < space + 2 * _SHORTEST_COMMENT:
-                out += self._comment(slack) + b"".join(self._held)
-                self._tail_placed = True
-                return
-        out += self._comment(max(space, _SHORTEST_COMMENT))  # any excess opens the next frame
+        if not self.answer.over or self._tail_placed or len(out) >= self.frame_bytes:
+            return None
+        if self._held and len(self._held[0]) > self.frame_bytes and self._open_last_event():
+            return self._fill()
+        # The closing events go flush against the end of the bucket.
+        room = (self._length - self._frames) * self.frame_bytes - len(out)
+        slack = room - self._held_bytes
+        if self._shortest <= slack < self.frame_bytes - len(out) + 2 * self._shortest:
+            out[:] = self._padded(slack) + b"".join(self._held)
+            self._tail_placed, self._held_bytes = True, 0
+        return None
 
-    def _comment(self, size: int) -> bytes:
-        # After an `id:`, some clients take a blank line for an event with no data, and crash.
-        ending = b"\n" if self._saw_id else b"\n\n"
-        return b": ".ljust(size - len(ending), b".") + ending
+    def _open_last_event(self) -> bool:
+        """A large closing event need not wait: only its last byte does, after spaces."""
+        ending = b"}" + self.answer.framing.ending
+        if not self._held[0].endswith(ending):
+            return False
+        self._out += self._held[0][: -len(ending)]
+        self._held_bytes -= len(self._held[0]) - len(ending)
+        self._held[0], self._in_last_event = ending, True
+        return True
+
+    def _enqueue(self, event: bytes | Delta) -> None:
+        self._queue.append(event)
+        self._queued_bytes += _size(event)
 
     def _merge(self, delta: Delta) -> bool:
         for earlier in islice(reversed(self._queue), _MERGE_REACH):
@@ -119,10 +177,8 @@ class Shaper:
 
     def _release(self, keep: int) -> None:
         while len(self._held) > keep:
-            event = self._held.popleft()
-            self._held_bytes -= len(event)
-            self._queue.append(event)
-            self._queued_bytes += len(event)
+            self._held_bytes -= len(self._held[0])
+            self._enqueue(self._held.popleft())
 
 
 def _size(event: bytes | Delta) -> int:

@@ -1,0 +1,23 @@
+"""The two ways in which a request ends without an answer."""
+
+
+class Refusal(Exception):
+    """The proxy answers by itself, at once."""
+
+    def __init__(self, status: int, code: str, message: str) -> None:
+        super().__init__(status, code, message)
+        self.status, self.code, self.message = status, code, message
+
+
+class UpstreamError(Exception):
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(message)
+        self.code = code
+
+    @property
+    def status(self) -> int:
+        return 504 if self.code == "upstream_timeout" else 502
+
+
+def out_of_files() -> Refusal:
+    return Refusal(503, "out_of_files", "the proxy has no file descriptor left; try again")

@@ -1,0 +1,53 @@
+"""What the connections on both sides share: waiting, and writing no faster than the peer reads."""
+
+import asyncio
+from collections.abc import Callable
+from typing import cast
+
+_SLICE_BYTES = 256 * 1024
+
+
+class Peer(asyncio.Protocol):
+    def __init__(self, keep_time: Callable[[], None]) -> None:
+        self.keep_time = keep_time
+        self.stalled = False
+        """The peer has stopped reading."""
+        self._loop = asyncio.get_running_loop()
+        self._waiter: asyncio.Future[None] | None = None
+
+    async def send(self, data: bytes) -> None:
+        """In slices, since copying or encrypting megabytes at once would hold up the clock."""
+        for start in range(0, len(data), _SLICE_BYTES):
+            while self.stalled and self._takes_more():
+                await self._wait()
+            if not self._takes_more():
+                return
+            self.transport.write(data[start : start + _SLICE_BYTES])
+            self.keep_time()
+
+    def _takes_more(self) -> bool:
+        return not self.transport.is_closing()
+
+    async def _wait(self) -> None:
+        self._waiter = self._loop.create_future()
+        try:
+            await self._waiter
+        finally:
+            self._waiter = None
+            self.keep_time()
+
+    def _wake(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    # asyncio's callbacks
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+
+    def pause_writing(self) -> None:
+        self.stalled = True
+
+    def resume_writing(self) -> None:
+        self.stalled = False
+        self._wake()

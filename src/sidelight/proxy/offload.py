@@ -1,0 +1,105 @@
+"""Does the work on a large body in a child process, where it holds up no stream's clock.
+
+A thread would not do: a JSON parser keeps the interpreter's lock until it has finished. Nor would
+a process pool, which copies each argument under that lock, and outlives a parent that is killed.
+"""
+
+import asyncio
+import gc
+import os
+import pickle
+import signal
+import subprocess
+import sys
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any, TypeVar
+from weakref import WeakValueDictionary
+
+from sidelight.proxy.http.errors import Refusal
+
+T = TypeVar("T")
+
+_INLINE_BYTES = 32 * 1024
+_HUGE_BYTES = 2**20
+_NICENESS = 5
+
+
+class Offload:
+    """A long prompt never queues behind a huge one, and each tenant has one place in a queue."""
+
+    def __init__(self) -> None:
+        self._large, self._huge = _Child(), _Child()
+
+    async def run(
+        self, tenant: str, work: Callable[[bytes, Any], T], body: bytes, how: object
+    ) -> T:
+        if len(body) <= _INLINE_BYTES:
+            return work(body, how)
+        child = self._large if len(body) <= _HUGE_BYTES else self._huge
+        result: T = await child.run(tenant, (work, body, how))
+        return result
+
+    def close(self) -> None:
+        self._large.stop()
+        self._huge.stop()
+
+
+class _Child:
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1)
+        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._process: subprocess.Popen[bytes] | None = None
+
+    async def run(self, tenant: str, job: object) -> Any:
+        async with self._turns.setdefault(tenant, asyncio.Lock()):
+            done = await asyncio.get_running_loop().run_in_executor(self._thread, self._call, job)
+        if isinstance(done, Refusal):
+            raise Refusal(*done.args)
+        return done
+
+    def stop(self) -> None:
+        if process := self._process:
+            self._process = None
+            process.kill()
+            with suppress(OSError), process:
+                pass
+
+    def _call(self, job: object) -> object:
+        try:
+            process = self._process = self._process or subprocess.Popen(
+                [sys.executable, "-P", "-m", __name__],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+            )
+            assert process.stdin is not None
+            assert process.stdout is not None
+            pickle.dump(job, process.stdin, pickle.HIGHEST_PROTOCOL)
+            process.stdin.flush()
+            return pickle.load(process.stdout)
+        except (OSError, EOFError, pickle.UnpicklingError):
+            self.stop()
+            return Refusal(503, "overloaded", "a large body could not be processed; try again")
+
+
+def _work_until_the_parent_ends() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if hasattr(os, "nice"):
+        os.nice(_NICENESS)
+    gc.disable()  # parsed JSON has no cycles, and looking for them costs more than the parsing
+    with suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
+        while True:
+            pickle.dump(_done(*pickle.load(sys.stdin.buffer)), sys.stdout.buffer, protocol=5)
+            sys.stdout.buffer.flush()
+
+
+def _done(work: Callable[[bytes, Any], object], body: bytes, how: object) -> object:
+    try:
+        return work(body, how)
+    except Refusal as refusal:
+        return refusal
+
+
+if __name__ == "__main__":
+    _work_until_the_parent_ends()

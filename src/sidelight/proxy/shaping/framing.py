@@ -1,0 +1,93 @@
+"""The two ways in which a stream is written, and the padding that each allows."""
+
+from typing import Protocol
+
+from sidelight.protocols import ndjson, sse
+from sidelight.protocols.wire_json import error_body
+
+_LINE_TYPES = tuple(name.encode() for name in ndjson.CONTENT_TYPES)
+
+
+class Framing(Protocol):
+    content_type: bytes
+    ending: bytes
+    """What follows an event's JSON."""
+    shortest_padding: int
+
+    def parser(self, max_event_bytes: int) -> sse.Parser | ndjson.Parser: ...
+
+    def encode(self, event: sse.Event) -> bytes: ...
+
+    def form(self, name: str | None) -> bytes:
+        """An event of this name, with %s in the place of its JSON."""
+
+    def error(self, code: str, message: str, *, named: bool) -> bytes: ...
+
+    def pad(self, events: bytes, size: int) -> bytes:
+        """Whole events, or none, and `size` bytes more, which mean nothing to a client."""
+
+
+class EventStream:
+    content_type, ending = b"text/event-stream", b"\n\n"
+    shortest_padding = len(b": .\n\n")  # a bare ":" crashes some clients
+
+    def __init__(self) -> None:
+        self._after_comment = b"\n\n"
+
+    def parser(self, max_event_bytes: int) -> sse.Parser:
+        return sse.Parser(max_event_bytes)
+
+    def encode(self, event: sse.Event) -> bytes:
+        if event.id is not None:
+            # After an `id:`, some clients take a blank line for an event with no data, and crash.
+            self._after_comment = b"\n"
+        return event.encode()
+
+    def form(self, name: str | None) -> bytes:
+        head = b"" if name is None else b"event: %s\n" % name.encode().replace(b"%", b"%%")
+        return head + b"data: %s\n\n"
+
+    def error(self, code: str, message: str, *, named: bool) -> bytes:
+        return self.form("error" if named else None) % error_body(code, message)
+
+    def pad(self, events: bytes, size: int) -> bytes:
+        ending = self._after_comment
+        return events + b": ".ljust(size - len(ending), b".") + ending
+
+
+class JsonLines:
+    """A blank line breaks Ollama's clients, and many scripts parse each chunk by itself.
+
+    So spaces go before a line's end, and a frame with nothing to say holds `idle_line`.
+    """
+
+    content_type, ending, shortest_padding = _LINE_TYPES[0], b"\n", 0
+
+    def __init__(self, idle_line: bytes = b"") -> None:
+        self._idle_line = idle_line
+
+    def parser(self, max_event_bytes: int) -> ndjson.Parser:
+        return ndjson.Parser(max_event_bytes)
+
+    def encode(self, event: sse.Event) -> bytes:
+        return event.data.encode() + b"\n"
+
+    def form(self, name: str | None) -> bytes:
+        return b"%s\n"
+
+    def error(self, code: str, message: str, *, named: bool) -> bytes:
+        return error_body(code, message, ollama=True) + b"\n"
+
+    def pad(self, events: bytes, size: int) -> bytes:
+        if events:
+            return events[:-1] + b" " * size + b"\n"
+        if 0 < len(self._idle_line) < size:
+            return self._idle_line.ljust(size - 1) + b"\n"
+        return b" " * size  # these open the next line
+
+
+def framing_of(content_type: bytes, idle_line: bytes) -> Framing | None:
+    """None for an answer that is not a stream."""
+    if content_type.lower().startswith(EventStream.content_type):
+        return EventStream()
+    return JsonLines(idle_line) if content_type.lower().startswith(_LINE_TYPES) else None

@@ -1,0 +1,90 @@
+"""One process that serves requests, until a signal or the end of its supervisor."""
+
+import asyncio
+import gc
+import logging
+import multiprocessing
+import signal
+import socket
+import ssl
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import closing, suppress
+
+from sidelight.proxy.gate import Gate
+from sidelight.proxy.http.errors import Refusal, UpstreamError
+from sidelight.proxy.metrics import Metrics
+from sidelight.proxy.settings import Listener, Settings
+
+log = logging.getLogger("sidelight.proxy")
+
+
+def start_logging() -> None:
+    if not log.handlers:
+        log.addHandler(handler := logging.StreamHandler())
+        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+        log.setLevel(logging.INFO)
+
+
+def server_tls(listener: Listener) -> ssl.SSLContext | None:
+    if not listener.tls_cert:
+        return None
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(listener.tls_cert, listener.tls_key, password="")
+    return context
+
+
+def work(
+    settings: Settings, listener: Listener, sock: socket.socket, metrics: Metrics | None = None
+) -> None:
+    start_logging()
+    new_loop: Callable[[], asyncio.AbstractEventLoop] = asyncio.new_event_loop
+    if sys.platform != "win32":
+        from uvloop import new_event_loop as new_loop
+    with asyncio.Runner(loop_factory=new_loop) as runner:
+        runner.run(_work(settings, listener, sock, metrics or Metrics()))
+
+
+async def _work(
+    settings: Settings, listener: Listener, sock: socket.socket, metrics: Metrics
+) -> None:
+    gate = Gate(settings, metrics)
+    gate.server.tls = server_tls(listener)
+    stage = asyncio.create_task(_serve(gate, sock))
+    loop = asyncio.get_running_loop()
+
+    def interrupt(*, at_once: bool = False) -> None:
+        if at_once or sock.fileno() >= 0:
+            stage.cancel()
+
+    def on_signal(number: int, _: object) -> None:
+        # A second Ctrl-C cuts the grace short. A supervisor repeats a terminal's as SIGTERM.
+        again = number == signal.SIGINT and not multiprocessing.parent_process()
+        with suppress(RuntimeError):  # the loop has ended
+            loop.call_soon_threadsafe(lambda: interrupt(at_once=again))
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, on_signal)
+    if parent := multiprocessing.parent_process():
+        threading.Thread(
+            target=lambda: (parent.join(), on_signal(signal.SIGTERM, None)), daemon=True
+        ).start()
+    with closing(gate.relay.offload):
+        with sock, suppress(asyncio.CancelledError):
+            await stage
+        stage = asyncio.create_task(gate.server.finish(listener.shutdown_s))
+        with suppress(asyncio.CancelledError):
+            await stage
+
+
+async def _serve(gate: Gate, sock: socket.socket) -> None:
+    try:
+        await gate.relay.engines.find([])
+    except (UpstreamError, Refusal) as error:
+        log.warning("%s; requests get 502 until it does", error)
+    # A full collection stops every stream's clock for as long as it takes.
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(20_000, 20, 100)
+    await gate.server.accept(sock, gate.handle)
