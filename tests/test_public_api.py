@@ -14,7 +14,7 @@ from sidelight.checks import registry
 from sidelight.cli import build_app
 
 PINNED = Path(__file__).parent / "formats" / "api.json"
-PACKAGES = ("sampling", "stats", "testing", "gemm", "lab")
+PACKAGES = ("sampling", "stats", "testing", "gemm", "lab", "client")
 OTHER_NAMES = ("errors.SidelightError", "findings.Result.load")
 
 

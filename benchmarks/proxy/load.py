@@ -93,7 +93,10 @@ def beside_nginx(options, streams=200):
     return {
         "us_an_event": {"proxy": ours_s / events * 1e6, "nginx": theirs_s / events * 1e6},
         "ratio": round(ours_s / theirs_s, 3),
-        "intact": {"proxy": summary(ours, TOKENS)["intact"], "nginx": summary(theirs, TOKENS)["intact"]},
+        "intact": {
+            "proxy": summary(ours, TOKENS)["intact"],
+            "nginx": summary(theirs, TOKENS)["intact"],
+        },
     }
 
 

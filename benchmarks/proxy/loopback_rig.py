@@ -23,10 +23,10 @@ HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding
 def steady_answer(tokens, per_second=50, first_s=0.1):
     """Timed writes in llama.cpp's chat envelope; token n reads " n" in four bytes."""
 
-    def event(delta, finish=None):
+    def event(n, delta, finish=None):
         body = {
             "choices": [{"finish_reason": finish, "index": 0, "delta": delta}],
-            "created": 1798227205,
+            "created": 1798227205 + int(n / per_second),
             "id": "chatcmpl-" + "x" * 32,
             "model": "lab",
             "system_fingerprint": "b1-0000000",
@@ -34,9 +34,9 @@ def steady_answer(tokens, per_second=50, first_s=0.1):
         }
         return b"data: %s\n\n" % json.dumps(body, separators=(",", ":")).encode()
 
-    writes = [event({"content": f" {n % 1000:03}"}) for n in range(tokens)]
-    writes[0] = event({"role": "assistant", "content": None}) + writes[0]
-    writes.append(event({}, "stop") + b"data: [DONE]\n\n")
+    writes = [event(n, {"content": f" {n % 1000:03}"}) for n in range(tokens)]
+    writes[0] = event(0, {"role": "assistant", "content": None}) + writes[0]
+    writes.append(event(tokens, {}, "stop") + b"data: [DONE]\n\n")
     return [(first_s + n / per_second, data) for n, data in enumerate(writes)]
 
 

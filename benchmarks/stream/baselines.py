@@ -5,6 +5,7 @@ Each is a filter on timed events, so that it can run live in front of a server o
     python -m benchmarks.stream.baselines padding|batching UPSTREAM PORT
 """
 
+import asyncio
 import random
 import socket
 import subprocess
@@ -12,13 +13,11 @@ import sys
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-import uvicorn
-from starlette.requests import Request
-
 from sidelight.protocols import sse
 from sidelight.protocols.deltas import Delta
-from sidelight.proxy.delivery import Client, untouched
+from sidelight.proxy.delivery import untouched
 from sidelight.proxy.http import headers
+from sidelight.proxy.http.listening import Server
 from sidelight.proxy.http.upstream import Origin, Upstream
 from sidelight.proxy.shaping.answer import Answer, encode
 
@@ -53,7 +52,7 @@ class Batching:
 
     def feed(self, data):
         writes = []
-        for _, event, _ in self.answer.feed(data):
+        for _, event in self.answer.feed(data):
             if not (self.batch and isinstance(event, Delta) and self.batch.absorb(event)):
                 writes += self.finish()
                 self.batch = event
@@ -77,25 +76,25 @@ def replay_baseline(kind, reads, seed=0):
     return writes + [(reads[-1][0], write) for write in defence.finish()]
 
 
-def relay(kind, url):
+async def relay(kind, url, sock):
     upstream = Upstream(Origin.parse(url), idle_s=300)
 
-    async def app(scope, receive, send):
-        request, client = Request(scope, receive), Client(send)
-        fields = headers.to_upstream(scope["headers"])
-        reply = await upstream.send(request.method, scope["raw_path"], fields, await request.body())
-        with closing(reply):
-            await reply.head()
+    async def handle(request, client):
+        body = b""
+        while (part := await client.body_part()) is not None:
+            body += part
+        fields = headers.to_upstream(request.headers)
+        with closing(await upstream.ask(request.method, request.target, fields, body)) as reply:
             if b"event-stream" not in reply.header(b"content-type"):
                 return await untouched(reply, client)
-            await client.start(reply.status, headers.to_client(reply.headers))
+            client.start(reply.status, headers.to_client(reply.headers))
             defence = BASELINES[kind]()
             while data := await reply.read():
                 for write in defence.feed(data):
-                    await client.write(write)
-            return await client.write(b"".join(defence.finish()), last=True)
+                    client.write(write)
+            return await client.write_last(b"".join(defence.finish()))
 
-    return app
+    await Server(keep_time=lambda: None, head_timeout_s=300).accept(sock, handle)
 
 
 @contextmanager
@@ -114,5 +113,4 @@ if __name__ == "__main__":
     kind, upstream, port = sys.argv[1:]
     sock = socket.create_server(("127.0.0.1", int(port)))
     print(f"http://127.0.0.1:{sock.getsockname()[1]}", flush=True)
-    config = uvicorn.Config(relay(kind, upstream), lifespan="off", log_level="warning")
-    uvicorn.Server(config).run([sock])
+    asyncio.run(relay(kind, upstream, sock))

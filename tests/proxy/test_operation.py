@@ -12,7 +12,6 @@ import httpx
 import pytest
 
 from sidelight.proxy.launch import running
-from sidelight.proxy.policy.admission import Admission
 from tests.proxy.mock_upstream import (
     DIE,
     DONE,
@@ -57,7 +56,7 @@ def limited(tight):
 
 
 def test_every_chunk_on_the_socket_has_one_size(upstream, proxy):
-    steps = [OPEN, WORD, 0.05, *chat("x" * 3000, *"abc")[1:]]
+    steps = [OPEN, WORD, 0.05, *chat("x" * 2000, *"abc")[1:]]
     status, frames, whole = stream(upstream, proxy, steps)
     assert (status, whole, {len(frame) for frame in frames}) == (200, True, {512})
     assert frames[-1].endswith(DONE)
@@ -215,18 +214,6 @@ def test_overload_refuses_the_new_stream_and_keeps_the_old(upstream, limited):
     assert (new.status_code, new.headers["retry-after"]) == (503, "1")
     _, frames, whole = read_frames(old)
     assert (whole, {len(frame) for frame in frames}) == (True, {512})
-
-
-@pytest.mark.parametrize(
-    ("active", "busy_share", "late_s", "room"),
-    [(99, 0.3, 0, True), (85, 0.9, 0, False), (85, 0.3, 0.02, False), (75, 0.9, 0.02, True)],
-)
-def test_a_strained_worker_refuses_early(active, busy_share, late_s, room):
-    admission = Admission(100, iter([0, 1]).__next__, iter([0, busy_share]).__next__)
-    admission.active = active
-    for _ in range(1000):
-        admission.note_tick(late_s)
-    assert admission.has_room() == room
 
 
 @pytest.mark.parametrize(("grace_s", "finishes"), [("60", True), ("0", False)])

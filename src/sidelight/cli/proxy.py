@@ -44,9 +44,7 @@ def command(
     ] = False,
     isolation: Annotated[
         Literal["auto", "salt", "prefix", "off"],
-        _in(
-            "Tenants", "Keep caches apart by a request field, or by a tag that starts each prompt."
-        ),
+        _in("Tenants", "Keep caches apart by a request field, or by a tag in each prompt."),
     ] = "auto",
     engine: Annotated[
         EngineName, _in("Tenants", "What the upstream is; plain has no cache to isolate.")

@@ -64,7 +64,8 @@ class Shaped:
         profile, client, self._expected = self._profile, self._client, None
         if self._shaper:  # its status has left already
             self._shaper.fail("upstream_status", _as_message(status, body))
-            return await self._done
+            await self._done
+            return
         waits = profile.start_ms if brief or status >= 400 else profile.length_ms
         padded = b"".join([body, *_spaces(profile.size_bytes.round_up(len(body)) - len(body))])
         self._head, self._body = (status, fields + headers.UNTOUCHED), padded

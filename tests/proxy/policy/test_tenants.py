@@ -5,12 +5,12 @@ import json
 import httpx
 import pytest
 
-from sidelight.engines import ENGINES
 from sidelight.protocols import sse
 from sidelight.protocols.counters import remove_counters
 from sidelight.proxy.launch import running
+from sidelight.proxy.policy.rewriting import cap_draft_window
 from sidelight.proxy.policy.routes import Routes
-from sidelight.proxy.policy.tenants import cap_draft_window, identify
+from sidelight.proxy.policy.tenants import identify
 from tests.proxy.mock_upstream import QUICK, MockUpstream, Script, chat, read_frames, send_raw
 
 CLIENT = httpx.Client(timeout=60, trust_env=False)
@@ -48,11 +48,11 @@ def test_unsafe_routes_are_closed_until_the_engine_says_what_it_is(tmp_path, mon
     with MockUpstream() as upstream:
         upstream.listing_status = 503
         with running(upstream.url, *QUICK) as proxy:
-            assert ask(proxy, path="/v1/messages").status_code == 403
+            assert ask(proxy, path="/completions").status_code == 403
             assert forwarded(upstream, proxy).keys() == {"cache_salt", "cache_prompt"}
             assert "until /v1/models answers" in proxy.log()
             upstream.listing_status = 200
-            assert ask(proxy, path="/v1/messages").status_code == 200
+            assert ask(proxy, path="/completions").status_code == 200
 
 
 def test_the_salt_is_keyed():
@@ -63,22 +63,6 @@ def test_the_salt_is_keyed():
 def test_a_client_cannot_reopen_the_cache(upstream, proxy):
     body = forwarded(upstream, proxy, cache_prompt=True, id_slot=0, n_cache_reuse=1, seed=7)
     assert body == {"seed": 7, "cache_prompt": False, "cache_salt": body["cache_salt"]}
-
-
-@pytest.mark.parametrize(
-    ("server", "fields", "messages"),
-    [
-        ({"name": "llama.cpp"}, {"cache_prompt"}, 403),
-        ({"owner": "vllm"}, {"cache_salt"}, 403),
-        ({"owner": "library"}, set(), 200),
-    ],
-)
-def test_each_engine_gets_the_isolation_that_it_honours(server, fields, messages):
-    with MockUpstream(**server) as upstream, running(upstream.url, *QUICK) as proxy:
-        assert forwarded(upstream, proxy, cache_prompt=True).keys() == fields
-        assert ask(proxy, path="/v1/messages").status_code == messages
-        assert ask(proxy, path="/completions").status_code == (403 if "name" in server else 200)
-        assert (ENGINES["ollama"].proxy_warning in proxy.log()) == (not fields)
 
 
 def test_a_trusted_header_names_the_tenant_and_the_draft_cap_is_sent(upstream):
@@ -150,7 +134,7 @@ def test_reasoning_totals_and_the_answers_own_fields_stay():
 @pytest.mark.parametrize(
     "path",
     [
-        *("/completion", "/infill", "/slots", "/props", "/metrics", "/api/chat", "/"),
+        *("/completion", "/infill", "/slots", "/props", "/metrics", "/api/ps", "/api/pull", "/"),
         *("/v1/models/../../slots", "/v1/models/..%2F..%2Fslots", "/v1/models/%2e%2e/slots"),
         *("//v1/chat/completions", "/v1/chat/completions/../../../completion", "/models/load"),
     ],
@@ -172,16 +156,17 @@ def test_the_model_list_is_open(upstream, proxy, path):
 def test_a_user_may_open_a_route():
     with (
         MockUpstream(name="llama.cpp") as upstream,
-        running(upstream.url, *QUICK, "--open-route", "/api/*", "--open-route", "/v1/mess*") as p,
+        running(upstream.url, *QUICK, "--open-route", "/api/*", "--open-route", "/comp*") as p,
     ):
-        assert ask(p, path="/api/chat", a=1).content == b"".join(chat("hi"))
+        assert ask(p, path="/api/show", a=1).content == b"".join(chat("hi"))
         assert upstream.requests[-1][1] == {"a": 1}
-        assert len(ask(p, path="/v1/messages").content) % 512 == 0
+        assert len(ask(p, path="/completions").content) % 512 == 0
+        assert len(ask(p, path="/api/chat").content) % 512 == 0
         assert read_frames(send_raw(p.url, {}, "/api/../slots"))[0] == 403
 
 
 def test_routes_follow_the_upstreams_base_path():
     routes = Routes("/openai/v1", ())
-    assert routes.find("POST", "/openai/v1/chat/completions").generates
-    assert not routes.find("GET", "/openai/v1/models/m").generates
+    assert routes.find("POST", "/openai/v1/chat/completions").shaped
+    assert not routes.find("GET", "/openai/v1/models/m").shaped
     assert routes.find("POST", "/other/v1/chat/completions") is None

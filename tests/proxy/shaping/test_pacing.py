@@ -1,72 +1,76 @@
-"""The beats that frames leave on, with a clock that moves only when the metronome blocks."""
+"""The beats that frames leave on, with a clock that moves only when work or a wait moves it."""
 
 import asyncio
 from dataclasses import replace
 
 import pytest
 
-from sidelight.proxy.shaping.pacing import Metronome, Pacer, beat_s
+from sidelight.proxy.shaping.pacing import Metronome, beat_s
 from sidelight.proxy.shaping.profiles import PROFILES
 
-PROFILE = replace(PROFILES["balanced"], tick_ms=10)
+PROFILE = replace(PROFILES["balanced"], tick_ms=20)
 
 
 class Clock:
     now_s = 100.0012
 
-    def metronome(self):
-        return Metronome(PROFILE, lambda: self.now_s, self.spend)
-
     def spend(self, seconds):
         self.now_s += seconds
 
 
-def written_at(*streams):
-    """When each stream writes, given its offset and the time that each of its frames takes."""
-    clock = Clock()
-    metronome = clock.metronome()
+class Stream:
+    def __init__(self, clock, costs_s):
+        self.clock, self.costs_s, self.moments = clock, list(costs_s), []
 
-    async def stream(offset_s, costs_s):
-        pacer, moments = Pacer(metronome, offset_s), []
-        for tick, cost_s in enumerate(costs_s, 1):
-            await pacer.to_make(tick / 100)
-            clock.spend(cost_s)
-            await pacer.to_write(tick / 100)
-            moments.append(clock.now_s)
-        return moments
+    def make(self):
+        self.clock.spend(self.costs_s.pop(0))
 
-    async def together():
-        return await asyncio.gather(*(stream(*arguments) for arguments in streams))
-
-    return asyncio.run(together())
+    def write(self):
+        self.moments.append(self.clock.now_s)
+        return 1 if self.costs_s else None
 
 
-def test_the_time_that_a_frame_takes_to_make_does_not_move_it():
-    (moments,) = written_at((0, [0, 0.0003, 0.0041, 0]))
-    assert moments == pytest.approx([100.015, 100.025, 100.035, 100.045], abs=1e-9)
+def written_at(*streams, step_s=0.001):
+    """When each stream writes, given its offset and the time that each of its frames takes.
+
+    The event loop never gets a turn: the worker is busy throughout, in steps of `step_s`.
+    """
+
+    async def busy():
+        clock = Clock()
+        metronome = Metronome(PROFILE, lambda *_: None, lambda: clock.now_s, clock.spend)
+        joined = [Stream(clock, costs_s) for _, costs_s in streams]
+        for stream, (offset_s, _) in zip(joined, streams, strict=True):
+            metronome.join(stream, offset_s)
+        for _ in range(200):
+            clock.spend(step_s)
+            metronome.keep_time()
+        return [stream.moments for stream in joined]
+
+    return asyncio.run(busy())
+
+
+@pytest.mark.parametrize("step_s", [0.001, 0.00037])
+def test_neither_making_a_frame_nor_other_work_moves_it(step_s):
+    (moments,) = written_at((0, [0, 0.0003, 0.0081, 0]), step_s=step_s)
+    assert moments == pytest.approx([100.03, 100.05, 100.07, 100.09], abs=1e-9)
 
 
 def test_nor_does_another_streams_work_on_the_same_beat():
-    _, moments = written_at((0.005, [0.002]), (0, [0]))
-    assert moments == pytest.approx([100.015], abs=1e-9)
+    _, moments = written_at((0.01, [0.002]), (0, [0]))
+    assert moments == pytest.approx([100.03], abs=1e-9)
 
 
 def test_lateness_does_not_accumulate():
     (moments,) = written_at((0, [0.017, 0, 0]))
-    assert moments == pytest.approx([100.027, 100.027, 100.035], abs=1e-9)
+    assert moments[0] > 100.035
+    assert moments[1:] == pytest.approx([100.05, 100.07], abs=1e-9)
 
 
 def test_a_stream_that_goes_leaves_the_beat_to_the_others():
-    async def one_of_two():
-        pacer = Pacer(Clock().metronome())
-        gone, staying = pacer.to_write(0), pacer.to_write(0)
-        gone.cancel()
-        await asyncio.wait_for(staying, 30)
-        return pacer.elapsed_s
-
-    assert asyncio.run(one_of_two()) == pytest.approx(0, abs=1e-9)
+    assert [len(moments) for moments in written_at((0, [0]), (0, [0] * 3))] == [1, 3]
 
 
-@pytest.mark.parametrize(("tick_ms", "beat_ms"), [(5, 5), (7, 3.5), (80, 5)])
+@pytest.mark.parametrize(("tick_ms", "beat_ms"), [(5, 5), (14, 7), (80, 10)])
 def test_a_tick_is_a_whole_number_of_beats(tick_ms, beat_ms):
     assert beat_s(replace(PROFILE, tick_ms=tick_ms)) == pytest.approx(beat_ms / 1000)

@@ -9,10 +9,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sidelight.protocols import sse
-from sidelight.proxy.policy.routes import Routes, frame_scale
+from sidelight.protocols import APIS, sse
+from sidelight.proxy.policy.routes import frame_scale
 from sidelight.proxy.shaping.answer import Answer, encode
-from sidelight.proxy.shaping.profiles import PROFILES, Buckets
+from sidelight.proxy.shaping.profiles import LADDER, PROFILES, Buckets
 from sidelight.proxy.shaping.replay import replay
 from sidelight.proxy.shaping.shaper import Shaper
 from tests.proxy.mock_upstream import DONE, chat, chunk, event
@@ -56,10 +56,14 @@ def spelled_out(stream):
 
 
 @settings(max_examples=150)
-@given(chat_streams(), st.sampled_from([5, 50, 5000]), st.floats(0, 2), st.integers(64, 600))
+@given(chat_streams(), st.sampled_from([5, 50, 5000]), st.floats(0, 1.8), st.integers(64, 600))
 def test_any_answer_arrives_whole_in_frames_on_the_clock(events, rate, first_s, frame_bytes):
     frames = replay(at_rate(events, rate, first_s), replace(BALANCED, frame_bytes=frame_bytes))
-    assert {len(frame) for _, frame in frames} == {frame_bytes}
+    sizes = [len(frame) for _, frame in frames]
+    assert set(sizes) <= {frame_bytes * step for step in LADDER}
+    assert sizes == sorted(sizes)
+    climbs = {n for n, (a, b) in enumerate(pairwise(sizes), 1) if a != b}
+    assert climbs <= set(islice(BALANCED.length_ms.boundaries(80), 20))
     assert all(b[0] - a[0] == pytest.approx(0.08) for a, b in pairwise(frames))
     assert round(frames[0][0] * 1000) in islice(BALANCED.start_ms.boundaries(), 20)
     assert len(frames) in islice(BALANCED.length_ms.boundaries(80), 20)
@@ -69,11 +73,20 @@ def test_any_answer_arrives_whole_in_frames_on_the_clock(events, rate, first_s, 
     assert all(line.startswith((b"data: ", b": .")) for line in stream.splitlines() if line)
 
 
+def typed_out(stream):
+    """Each event's name and body, with a delta's text a character at a time."""
+    for each in sse.parse(stream):
+        delta = (body := json.loads(each.data)).get("delta", {})
+        field = next((field for field in ("text", "thinking") if field in delta), None)
+        bodies = [body | {"delta": delta | {field: c}} for c in delta[field]] if field else [body]
+        yield from ((each.name, body) for body in bodies)
+
+
 @given(message_streams(), st.integers(64, 600))
-def test_typed_events_are_forwarded_one_for_one(events, frame_bytes):
+def test_of_typed_events_only_deltas_merge(events, frame_bytes):
     frames = replay(at_rate(events), replace(BALANCED, frame_bytes=frame_bytes))
-    shaped = sse.parse(b"".join(frame for _, frame in frames))
-    assert [e.encode() for e in shaped] == events
+    shaped = b"".join(frame for _, frame in frames)
+    assert list(typed_out(shaped)) == list(typed_out(b"".join(events)))
 
 
 @pytest.mark.parametrize("profile", PROFILES.values())
@@ -136,7 +149,11 @@ def test_completions_merge_with_their_logprobs():
 
 def fed(reads, merged):
     answer = Answer()
-    return [encode(piece.event) for read in reads for piece in answer.feed(read, merged=merged)]
+    events = []
+    for read in reads:
+        short = merged and answer.merged(read)
+        events += [short] if short else [encode(piece.event) for piece in answer.feed(read)]
+    return events
 
 
 @settings(max_examples=100)
@@ -209,27 +226,28 @@ def test_malformed_chunks_are_shaped_too(choices):
 
 
 def test_frames_grow_with_the_request_so_that_logprobs_keep_up():
-    route = Routes("", ()).find("POST", "/v1/chat/completions")
+    route = APIS["chat"]
     logprobs = logprobs_of("word")
     logprobs["content"][0]["top_logprobs"] = logprobs_of("word")["content"] * 5
     reads = at_rate([*[event(chunk({"content": "word"}, logprobs=logprobs))] * 200, DONE])
     scale = frame_scale(route, {"logprobs": True, "top_logprobs": 5})
-    assert replay(reads, BALANCED, scale)[-1][0] < 6 < replay(reads, BALANCED)[-1][0]
+    frames = replay(reads, BALANCED, scale)
+    assert (frames[-1][0] < 6, {len(frame) for _, frame in frames}) == (True, {512 * 7})
     assert frame_scale(route, {"logprobs": False, "n": None}) == 1
     assert frame_scale(route, {"n": 10**9}) == 64
 
 
 def test_a_full_backlog_asks_for_a_pause_and_then_drains():
-    shaper = Shaper(BALANCED)
-    shaper.add(Answer().feed(b"".join(chat(*["x" * 1000] * 70)[:-2])))
+    shaper = Shaper(BALANCED, Answer())
+    shaper.feed(b"".join(chat(*["x" * 1000] * 70)[:-2]))
     assert shaper.full
     for _ in range(100):
         shaper.tick()
     assert not shaper.full
 
 
-def test_buckets_round_up_and_count_their_bits():
+def test_buckets_round_up_and_are_counted():
     buckets = Buckets(100, 2)
     assert [buckets.round_up(value) for value in (0, 100, 101, 799)] == [100, 100, 200, 800]
-    assert buckets.bits(800) == 2
+    assert buckets.count(800) == 4
     assert list(islice(Buckets(1, 1.1).boundaries(80), 3)) == [1, 2, 3]

@@ -49,9 +49,7 @@ def rewrite(body: bytes, rules: Rules) -> Rewritten:
     counts = sketch(request) if rules.sketched else None
     if tagged and not tag_prompt(request, api, rules.tag):
         if instead is None:
-            message = (
-                "the request's prompt must be text, and not be echoed as tokens (see --isolation)"
-            )
+            message = "the request's prompt must be text, not echoed as tokens (see --isolation)"
             raise Refusal(400, "not_isolated", message)
         fields, tagged = instead, False
     if rules.max_draft is not None:

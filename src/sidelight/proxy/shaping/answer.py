@@ -61,7 +61,13 @@ class Answer:
     def merged(self, chunk: bytes) -> bytes | None:
         """`chunk` as one finished event, if it is only more of the last delta; if not, feed it."""
         envelope = self._envelope
-        return envelope.merge(chunk) if envelope and len(chunk) <= self._limit else None
+        if not envelope or len(chunk) > self._limit:
+            return None
+        event = envelope.merge(chunk)
+        if event is None and (later := envelope.restamped(chunk)):
+            event = later[0].merge(later[1])
+            self._envelope = later[0] if event else envelope
+        return event
 
     def feed(self, chunk: bytes) -> list[Piece]:
         if not chunk:

@@ -10,6 +10,7 @@ _TEXT = re.compile(rb'(?:[^"\\\x00-\x1f]++|%s)++' % _ESCAPE)
 _is_plain = re.compile(rb"[ !#-\[\]-~]++").fullmatch
 # Some clients take these for line ends, unless they are escaped.
 _LINE_SEPARATOR = re.compile("[\x85\u2028\u2029]")
+_CREATED = re.compile(rb'"created": ?\d+(?=[,}])')
 
 
 class Envelope:
@@ -31,6 +32,16 @@ class Envelope:
         if not (_is_plain(text) or _are_whole(texts)) or (self._watched and self._watched in text):
             return None
         return before + text + after
+
+    def restamped(self, chunk: bytes) -> "tuple[Envelope, bytes] | None":
+        """This envelope and `chunk`, with the latest `created`: llama.cpp's moves each second."""
+        old, new = _CREATED.search(self._joint), _CREATED.match(chunk, chunk.rfind(b'"created"'))
+        if not (old and new) or old[0] == new[0]:
+            return None
+        before, after, chunk = (
+            p.replace(old[0], new[0]) for p in (self._before, self._after, chunk)
+        )
+        return Envelope(before, after, self._watched), chunk
 
 
 def _are_whole(texts: list[bytes]) -> bool:

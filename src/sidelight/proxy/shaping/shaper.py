@@ -37,7 +37,7 @@ class Shaper:
         self._start, self._length = next(self._starts), next(self._lengths)
         self._keep_alive_tick, self._ticks = profile.keep_alive_tick, waited
         self._frames = self._plain_until = self._queued_bytes = self._held_bytes = 0
-        self._out = bytearray()
+        self._out, self._growing = bytearray(), b""
         self._queue: deque[bytes | Delta] = deque()
         self._held: deque[bytes] = deque()
         self._ready = waited >= self._keep_alive_tick
@@ -47,9 +47,20 @@ class Shaper:
         """The caller should stop reading the upstream until this turns false."""
 
     def feed(self, chunk: bytes) -> None:
-        # An event that the short cut made merges no further, so it must be worth its envelope.
-        event = self.answer.merged(chunk) if len(chunk) > READ_BYTES // 2 else None
-        self._add([Piece(Role.OUTPUT, event)] if event else self.answer.feed(chunk))
+        if not chunk:
+            return
+        # An event that the short cut made is in its envelope too, so it can take more.
+        is_last = self._queue and self._queue[-1] is self._growing
+        has_room = len(self._growing) < _MERGE_FRAMES * self.frame_bytes
+        growing = self._growing if is_last and has_room else b""
+        if event := self.answer.merged(growing + chunk):
+            if growing:
+                self._queued_bytes -= _size(self._queue.pop())
+            self._growing = event
+            self._add([Piece(Role.OUTPUT, event)])
+        else:
+            self._growing = b""
+            self._add(self.answer.feed(chunk))
 
     def end(self) -> None:
         """The upstream's response ended in good order."""
@@ -65,8 +76,7 @@ class Shaper:
             if event is not None and (space := self.frame_bytes - len(event)) >= self._shortest:
                 self._frames += 1
                 return self._pad(event, space)
-        if arrived:
-            self.feed(arrived)
+        self.feed(arrived)
         if not (self._frames or self._starts_now()):
             return self._frame() if self._padding_wait else b""
         self._fill()

@@ -1,0 +1,35 @@
+"""Padding in a field, for callers that do not write the request's bytes themselves."""
+
+import json
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any
+
+from sidelight.protocols.wire_json import PADDING_FIELD, padded_size
+
+_NOT_IN_THE_BODY = ("extra_body", "extra_headers", "extra_query", "timeout")
+_LEFT_OUT = ("NotGiven", "Omit")
+
+
+def padded(body: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of an `openai` or `anthropic` call, with a field that pads its request.
+
+    The size is exact for compact UTF-8 JSON, which is what those clients and httpx write.
+    """
+    extra = {**(body.get("extra_body") or {}), PADDING_FIELD: ""}
+    sent = {
+        name: value
+        for name, value in body.items()
+        if name not in _NOT_IN_THE_BODY and type(value).__name__ not in _LEFT_OUT
+    }
+    text = json.dumps(sent | extra, ensure_ascii=False, separators=(",", ":"), default=_as_sent)
+    size = len(text.encode())
+    return {**body, "extra_body": extra | {PADDING_FIELD: " " * (padded_size(size) - size)}}
+
+
+def _as_sent(value: object) -> object:
+    if hasattr(value, "model_dump"):  # an earlier answer, put back into the conversation
+        return value.model_dump(mode="json", exclude_unset=True, by_alias=True)
+    if isinstance(value, datetime):
+        return value.isoformat()
+    raise TypeError(f"padded() cannot size a {type(value).__name__}: use PaddingTransport")

@@ -1,0 +1,73 @@
+"""Padding in trailing spaces, which every JSON parser ignores."""
+
+import sys
+from typing import Any, Self
+
+from sidelight.protocols.wire_json import padded_size
+
+
+class PaddingTransport:
+    """Pads every JSON request of an `httpx` or `httpx2` client, synchronous or not.
+
+    It sends through `inner`, or else through that library's default transport. A client's own
+    `verify`, `proxy` and `limits` do not apply to a transport: set them on `inner`.
+    """
+
+    def __init__(self, inner: Any = None) -> None:
+        self._inner = inner
+
+    def handle_request(self, request: Any) -> Any:
+        library = _library_of(request)
+        self._inner = self._inner or library.HTTPTransport()
+        if _is_json(request):
+            request = _padded(request, request.read())
+        return self._inner.handle_request(request)
+
+    async def handle_async_request(self, request: Any) -> Any:
+        library = _library_of(request)
+        self._inner = self._inner or library.AsyncHTTPTransport()
+        if _is_json(request):
+            request = _padded(request, await request.aread())
+        return await self._inner.handle_async_request(request)
+
+    def close(self) -> None:
+        if self._inner:
+            self._inner.close()
+
+    async def aclose(self) -> None:
+        if self._inner:
+            await self._inner.aclose()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+
+def _library_of(request: object) -> Any:
+    """The vendors' clients use one library or the other, by their version."""
+    return sys.modules[type(request).__module__.partition(".")[0]]
+
+
+def _is_json(request: Any) -> bool:
+    kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+    return bool(kind == "application/json" and "content-encoding" not in request.headers)
+
+
+def _padded(request: Any, body: bytes) -> Any:
+    if not body:
+        return request
+    headers = request.headers.copy()
+    for name in ("content-length", "transfer-encoding"):
+        headers.pop(name, None)
+    content = body.ljust(padded_size(len(body)))
+    return type(request)(
+        request.method, request.url, headers=headers, content=content, extensions=request.extensions
+    )
