@@ -9,12 +9,13 @@ from sidelight.protocols.wire_json import Json
 _CONTENT = frozenset(
     """content text input arguments prompt instructions tools tool_choice response_format action
     environment embedding embeddings context tokens token_ids prompt_token_ids logit_bias logprobs
-    top_logprobs prompt_logprobs""".split()  # noqa: SIM905
+    top_logprobs prompt_logprobs prompt_cache_key prompt_cache_retention prompt_cache_options
+    cache_control""".split()  # noqa: SIM905
 )
 _PLAIN = frozenset({"id", "object", "created", "model", "index", "type", "role", "finish_reason"})
 _BLOCKS = frozenset(
     """timings prompt_progress __verbose time_info stats metrics sglext meta_info routed_experts
-    kv_transfer_params ec_transfer_params completed_at""".split()  # noqa: SIM905
+    kv_transfer_params ec_transfer_params""".split()  # noqa: SIM905
 )
 _COUNTER = re.compile(
     r"cache|draft|accept|reject|(?:^|_)spec_|specul|(?:^|_)time(?:_|$)|timing|duration|latency|ttft"
@@ -79,14 +80,10 @@ def remove_counters(node: object) -> bool:
 
 
 def _is_counter(key: str, value: object) -> bool:
-    """Words are the client's own, as `prompt_cache_key` and the entries of `metadata` are."""
+    """Words are mostly the client's own, as the entries of `metadata` are."""
     if type(value) is str:
         return _STATED_IN_WORDS.fullmatch(key) is not None
-    return key in _BLOCKS or (_COUNTER.search(key) is not None and not _only_words(value))
-
-
-def _only_words(value: object) -> bool:
-    return type(value) is dict and bool(value) and all(type(v) is str for v in value.values())
+    return key in _BLOCKS or _COUNTER.search(key) is not None
 
 
 def _clean_usage(usage: Json) -> bool:

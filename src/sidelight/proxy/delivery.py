@@ -98,7 +98,9 @@ class Shaped:
         if self._left:
             return None
         if not frame:
-            return self._write_whole() if 0 < self._due_tick <= self._ticks else 0
+            if 0 < self._due_tick <= self._ticks:
+                self._write_whole()
+            return 0
         if not client.started and self._head:
             client.start(*self._head)
         client.write(frame)

@@ -11,6 +11,7 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import closing, suppress
+from multiprocessing.process import BaseProcess
 
 from sidelight.proxy.gate import Gate
 from sidelight.proxy.http.errors import Refusal, UpstreamError
@@ -64,12 +65,14 @@ async def _work(
         with suppress(RuntimeError):  # the loop has ended
             loop.call_soon_threadsafe(lambda: interrupt(at_once=again))
 
+    def follow(supervisor: BaseProcess) -> None:
+        supervisor.join()
+        on_signal(signal.SIGTERM, None)
+
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, on_signal)
-    if parent := multiprocessing.parent_process():
-        threading.Thread(
-            target=lambda: (parent.join(), on_signal(signal.SIGTERM, None)), daemon=True
-        ).start()
+    if supervisor := multiprocessing.parent_process():
+        threading.Thread(target=follow, args=(supervisor,), daemon=True).start()
     with closing(gate.relay.offload):
         with sock, suppress(asyncio.CancelledError):
             await stage

@@ -42,7 +42,7 @@ def written_at(*streams, step_s=0.001):
         joined = [Stream(clock, costs_s) for _, costs_s in streams]
         for stream, (offset_s, _) in zip(joined, streams, strict=True):
             metronome.join(stream, offset_s)
-        for _ in range(200):
+        for _ in range(400):
             clock.spend(step_s)
             metronome.keep_time()
         return [stream.moments for stream in joined]

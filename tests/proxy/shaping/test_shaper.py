@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import replace
-from itertools import islice, pairwise
+from itertools import dropwhile, islice, pairwise
 from statistics import median
 
 import pytest
@@ -56,15 +56,16 @@ def spelled_out(stream):
 
 
 @settings(max_examples=150)
-@given(chat_streams(), st.sampled_from([5, 50, 5000]), st.floats(0, 1.8), st.integers(64, 600))
+@given(chat_streams(), st.sampled_from([5, 50, 5000]), st.floats(0, 3), st.integers(64, 600))
 def test_any_answer_arrives_whole_in_frames_on_the_clock(events, rate, first_s, frame_bytes):
     frames = replay(at_rate(events, rate, first_s), replace(BALANCED, frame_bytes=frame_bytes))
+    assert all(b[0] - a[0] == pytest.approx(0.08) for a, b in pairwise(frames))
+    frames = list(dropwhile(lambda timed: b"data" not in timed[1], frames))  # a padded wait
     sizes = [len(frame) for _, frame in frames]
     assert set(sizes) <= {frame_bytes * step for step in LADDER}
     assert sizes == sorted(sizes)
     climbs = {n for n, (a, b) in enumerate(pairwise(sizes), 1) if a != b}
     assert climbs <= set(islice(BALANCED.length_ms.boundaries(80), 20))
-    assert all(b[0] - a[0] == pytest.approx(0.08) for a, b in pairwise(frames))
     assert round(frames[0][0] * 1000) in islice(BALANCED.start_ms.boundaries(), 20)
     assert len(frames) in islice(BALANCED.length_ms.boundaries(80), 20)
     stream = b"".join(frame for _, frame in frames)
