@@ -52,8 +52,7 @@ class Check:
         if engine is None or self.name not in engine.advice:
             return self.fix
         caveat = "" if engine.advice_tested else f" (This advice is untested on {engine.title}.)"
-        proxy = self.proxy_closes_it and not engine.proxy_warning
-        instead = " Or put `sidelight proxy` in front." if proxy else ""
+        instead = " Or put `sidelight proxy` in front." if self.proxy_closes_it else ""
         return f"On {engine.title}, {engine.advice[self.name]}.{instead}{caveat}"
 
     def finding(self, verdict: Verdict, summary: str, **fields: Any) -> Finding:
