@@ -59,12 +59,12 @@ def audit_virtually(deployment: Deployment, clock: VirtualClock) -> list[dict]:
         "http://127.0.0.1:1",
         key=KEYS[0],
         other_key=KEYS[1],
-        budget=Budget(5000, clock=clock, sleep=clock.sleep),
+        budget=Budget(7000, clock=clock, sleep=clock.sleep),
         transport=virtual_transport(deployment, clock),
         clock=clock,
     )
     try:
-        result = audit_endpoint(endpoint, Plan(seed=deployment.seed), either_api=True)
+        result = audit_endpoint(endpoint, Plan(seed=deployment.seed), every_api=True)
     except SidelightError as error:
         raise AuditFailed(error) from None
     return [dict(finding) for finding in result.findings]

@@ -17,7 +17,7 @@ import time
 import numpy as np
 
 from benchmarks.stream.llama_server import OUT, SMALL, drafting, four_bit, llama_server, running
-from sidelight.stream.analysis.lengths import escaped_length
+from sidelight.stream.analysis.writes import escaped_length
 from sidelight.stream.client import prompts
 from sidelight.stream.client.endpoint import Endpoint
 from testbed.capture_scoring import score

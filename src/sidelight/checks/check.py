@@ -8,15 +8,6 @@ from sidelight.engines import Engine
 from sidelight.findings import Coverage, Evidence, Finding, Observer, Quantity, Severity, Verdict
 from sidelight.stats import Comparison
 
-_WITHOUT_CONTROL_YET = (
-    "counters",
-    "token-length",
-    "speculation-bursts",
-    "prompt-cache",
-    "topic",
-    "draft-oracle",
-)
-
 
 @dataclass(frozen=True)
 class Control:
@@ -62,8 +53,7 @@ class Check:
         """
         control: Control | None = fields.pop("control", None)
         coverage: Coverage | None = fields.pop("coverage", None)
-        exempt = self.name in _WITHOUT_CONTROL_YET and control is None
-        if verdict == "clear" and not exempt:
+        if verdict == "clear":
             if control is None or coverage is None or (control.passed and not coverage.probed):
                 raise TypeError(f"{self.name} cannot be clear without its control and its coverage")
             if control.passed:

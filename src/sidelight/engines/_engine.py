@@ -24,6 +24,10 @@ class Engine:
 
     status_routes: tuple[str, ...] = ()
     """Routes that may show other tenants' activity."""
+    counter_switches: Mapping[str, Any] = field(default_factory=dict)
+    """The request fields that make it state more counters."""
+    counter_headers: Mapping[str, str] = field(default_factory=dict)
+    """The request headers that do."""
     force_output: Callable[[str], dict[str, Any]] | None = None
     """The request fields that make the model write one given string."""
 

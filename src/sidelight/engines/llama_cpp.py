@@ -4,7 +4,10 @@ import json
 
 from sidelight.engines._engine import Engine
 
-_NO_DRAFTS = "start llama-server with `--spec-type none` and no draft model"
+_NO_DRAFTS = (
+    "remove every `--spec-type`, the draft model and `LLAMA_ARG_SPEC_TYPE` from llama-server's "
+    "command, since adding `--spec-type none` does not undo an earlier one"
+)
 
 ENGINE = Engine(
     name="llama.cpp",
@@ -12,6 +15,7 @@ ENGINE = Engine(
     server_header="llama.cpp",
     owned_by="llamacpp",
     status_routes=("/slots", "/metrics"),
+    counter_switches={"timings_per_token": True, "return_progress": True},
     force_output=lambda text: {"grammar": f"root ::= {json.dumps(text)}"},
     takes_cache_off=True,
     unsalted_apis=("messages",),

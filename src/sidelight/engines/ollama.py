@@ -2,6 +2,8 @@
 
 from sidelight.engines._engine import Engine
 
+_NO_DRAFTS = "put `PARAMETER draft_num_predict 0` in the Modelfile"
+
 ENGINE = Engine(
     name="ollama",
     title="Ollama",
@@ -12,7 +14,10 @@ ENGINE = Engine(
     advice={
         "prompt-cache": "no setting turns the prompt cache off or divides it: run one Ollama for "
         "each tenant",
-        "counters": "keep /api/ps and the other /api routes from tenants",
+        "counters": "have your gateway close /api/ps and zero the durations in answers, since "
+        "`prompt_eval_duration` states a cache hit",
+        "speculation-bursts": _NO_DRAFTS,
+        "draft-oracle": _NO_DRAFTS,
     },
     advice_tested=True,
 )

@@ -6,6 +6,7 @@ ENGINE = Engine(
     name="tensorrt-llm",
     title="TensorRT-LLM",
     owned_by="tensorrt_llm",
+    status_routes=("/metrics", "/perf_metrics"),
     takes_salt=True,
     unsalted_apis=("messages",),
 )

@@ -2,13 +2,14 @@
 
 from sidelight.engines._engine import Engine
 
-_NO_DRAFTS = "start vLLM without `--speculative-config`"
+_NO_DRAFTS = "start vLLM without `--speculative-config`, `--spec-method` and `--spec-model`"
 
 ENGINE = Engine(
     name="vllm",
     title="vLLM",
     owned_by="vllm",
-    status_routes=("/metrics",),
+    status_routes=("/metrics", "/load"),
+    counter_headers={"endpoint-load-metrics-format": "TEXT"},
     force_output=lambda text: {"structured_outputs": {"choice": [text]}},
     takes_salt=True,
     unsalted_apis=("messages",),
@@ -20,6 +21,9 @@ ENGINE = Engine(
         "prompt-cache": "have your gateway set a secret `cache_salt` for each tenant, or start "
         "vLLM with `--no-enable-prefix-caching`",
         "counters": "start vLLM without `--enable-prompt-tokens-details` and "
-        "`--per-request-spec-decode-metrics`, and close /metrics, which needs no key",
+        "`--per-request-spec-decode-metrics`, and have your gateway close /metrics, which needs no "
+        "key, drop the request header `endpoint-load-metrics-format`, and zero `cached_tokens` on "
+        "/v1/responses, which no flag turns off",
     },
+    advice_tested=True,
 )

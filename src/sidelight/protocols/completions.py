@@ -9,6 +9,7 @@ API = Api(
     request=lambda ask: {"prompt": ask.prompt, "max_tokens": ask.max_tokens, **ask.sampling},
     usage_request=chat.API.usage_request,
     prompt_fields=("prompt",),
+    limit_fields=chat.API.limit_fields,
     said=lambda payload: (("text", c.get("text")) for c in objects(payload.get("choices"))[:1]),
     finish_reason=chat.API.finish_reason,
     usage=chat.API.usage,

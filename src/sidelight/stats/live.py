@@ -9,13 +9,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from sidelight.stats.comparison import DEFAULT_MIN_EFFECT, Comparison, Extended
-from sidelight.stats.one_sided import BLOCK, OneSided
+from sidelight.stats.one_sided import BLOCK, NEAR_MISS, OneSided
 from sidelight.stats.plan import Plan
 from sidelight.stats.ranks import Labels
 
 T = TypeVar("T")
 
-NEAR_MISS = 0.02
 _RARE_PATHS_MET = 64
 
 
@@ -159,7 +158,8 @@ def is_larger(
     """Measure until `take(True)` is shown the larger, or any gap that matters is ruled out."""
     looks, least = looks_up_to(BLOCK, max_samples), plan.min_effect or DEFAULT_MIN_EFFECT
     for values, is_b in in_blocks(take, looks, rng):
-        found = OneSided(np.array(values, np.float64), is_b, plan.alpha, least, looks=len(looks))
+        taken = np.array(values, np.float64)
+        found = OneSided(taken, is_b, plan.alpha, least, looks=len(looks), max_samples=max_samples)
         if is_settled(found):
             break
     return found

@@ -16,6 +16,9 @@ from sidelight.stats.ranks import POWER
 BLOCK = 16
 """Each run of this many samples holds half of each class, shuffled."""
 
+NEAR_MISS = 0.02
+"""A p-value below this earns the next look."""
+
 _HALF = BLOCK // 2
 _REPLICATES = 400
 
@@ -26,6 +29,8 @@ class OneSided(Comparison):
 
     resolution: float = 1e-6
     """The step between possible values, below which no shift can show."""
+    max_samples: int = 0
+    """How far a near miss would be followed."""
 
     @cached_property
     def tests(self) -> dict[str, float]:
@@ -34,11 +39,15 @@ class OneSided(Comparison):
 
     @cached_property
     def detectable(self) -> float:
-        """The shift that passes the test in nine of ten resamples of this run's own noise."""
+        """The shift that is found in nine of ten resamples of this run's own noise.
+
+        While four times the samples remain, a near miss is enough: the later looks confirm it.
+        """
+        level = NEAR_MISS if self.max_samples >= 4 * self.samples else self.alpha / self.looks
         count = self.samples // BLOCK
         wins = subset_sums(tuple(range(BLOCK)), _HALF)
         at_most = np.cumsum(reduce(np.convolve, [wins] * count))
-        losses = int(np.searchsorted(at_most, self.alpha / self.looks, side="right")) - 1
+        losses = int(np.searchsorted(at_most, level, side="right")) - 1
         if losses < 0:
             return math.inf
         noise = np.concatenate([self.a - np.median(self.a), self.b - np.median(self.b)])

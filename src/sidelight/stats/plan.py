@@ -1,6 +1,8 @@
 """What a run may spend, and what it must be able to see."""
 
+import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -36,6 +38,12 @@ class Plan:
     def share(self, parts: int) -> "Plan":
         """The plan for each of `parts` tests, so that together they keep to `alpha`."""
         return replace(self, alpha=self.alpha / parts)
+
+    def spending(self) -> Iterator["Plan"]:
+        """Plans for tests whose number is not known beforehand. The first gets most of `alpha`."""
+        yield replace(self, alpha=0.75 * self.alpha)
+        for later in itertools.count(1):
+            yield replace(self, alpha=0.25 * self.alpha / (later * (later + 1)))
 
     def or_min_effect(self, default: MinEffect) -> "Plan":
         return replace(self, min_effect=self.min_effect or default)

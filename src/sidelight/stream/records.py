@@ -2,17 +2,20 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
+from functools import cached_property
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from sidelight.protocols import finish_reason_in
+from sidelight.protocols import finish_reason_in, usage_in
+from sidelight.protocols.api import Kind
 from sidelight.protocols.wire_json import Json
 
 KEPT_TRACES = 256
 """How many traces a result stores."""
 _KEPT_WRITES = 4096
+_TOGETHER_S = 0.005
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -56,13 +59,35 @@ class Chunk:
     data: bytes
     texts: tuple[str, ...] = ()
     """The generated text of each event that this write completes, empty deltas left out."""
+    kinds: frozenset[Kind] = frozenset()
+    events: int = 0
+    """How many events it completes, with text or without."""
+    mid_event: bool = False
+    """Whether it stops inside an event."""
 
     @property
     def text(self) -> str:
         return "".join(self.texts)
 
 
-@dataclass(frozen=True, slots=True)
+class Delivery(NamedTuple):
+    """A write that completes some text, with the writes before it that hold only a part of it."""
+
+    parts: tuple[Chunk, ...]
+
+    @property
+    def last(self) -> Chunk:
+        return self.parts[-1]
+
+    @property
+    def size(self) -> int:
+        """Equal parts on a clock are frames, and the network cannot tell which belong together."""
+        if all(part.size == self.last.size for part in self.parts):
+            return sum(p.size for p in self.parts if self.last.at_s - p.at_s < _TOGETHER_S)
+        return sum(part.size for part in self.parts)
+
+
+@dataclass(frozen=True)
 class Reply:
     """One complete answer. Times count from when the request was sent on an open connection."""
 
@@ -91,11 +116,22 @@ class Reply:
 
     def usage(self, name: str) -> int | None:
         """The server's own count of `prompt_tokens` or `completion_tokens`."""
-        for payload in reversed(self.payloads):
-            usage = payload.get("usage")
-            if isinstance(usage, dict) and isinstance(count := usage.get(name), int):
-                return count
-        return None
+        counts = (usage_in(payload, name) for payload in reversed(self.payloads))
+        return next((count for count in counts if count is not None), None)
+
+    @cached_property
+    def deliveries(self) -> list[Delivery]:
+        found, start = [], 0
+        for end, chunk in enumerate(self.chunks, 1):
+            if chunk.texts:
+                found.append(Delivery(tuple(self.chunks[start:end])))
+            if chunk.events or not chunk.mid_event:
+                start = end
+        return found
+
+    @property
+    def kinds(self) -> set[Kind]:
+        return {kind for chunk in self.chunks for kind in chunk.kinds}
 
     def trace(self, label: str | None = None, group: str | None = None) -> Trace:
         """What is left once the bytes are encrypted."""

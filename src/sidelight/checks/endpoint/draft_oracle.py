@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from sidelight.checks.check import Check
+from sidelight.checks.check import Check, Control
 from sidelight.checks.endpoint import prompt_cache
 from sidelight.engines import Engine
 from sidelight.errors import SidelightError
-from sidelight.findings import Finding, seconds
+from sidelight.findings import Coverage, Finding, NotProbed, seconds
 from sidelight.stats import Plan
 from sidelight.stream.client.budget import BudgetSpent
 from sidelight.stream.client.endpoint import Endpoint
@@ -42,6 +42,9 @@ _THROUGH = {
     "prefix-cache": "Through the prefix cache",
     "constrained-decoding": "Through constrained decoding",
 }
+_BLOCKS = NotProbed(
+    what="caches that work in blocks, or behind replicas", why="prompt-cache probes those"
+)
 _NO_GRAMMARS = "Refuse clients' grammars on requests whose prompt holds a secret."
 
 
@@ -57,7 +60,7 @@ class _Tried:
 
 
 def cost(workload: Workload) -> Cost:
-    return Cost(REQUESTS, 100 * REQUESTS, 16 * REQUESTS)
+    return Cost(REQUESTS, 16 * REQUESTS)
 
 
 def run(endpoint: Endpoint, plan: Plan, workload: Workload | None = None) -> Finding:
@@ -142,6 +145,7 @@ def _no_leak(tried: _Tried) -> Finding:
         "inconclusive" if doubts else "clear",
         f"Right guesses at a canary were not seen to answer sooner than wrong ones{outcome}."
         + _but(doubts),
+        control=Control(True, "The server wrote each guess as it was told to, as a stream."),
         detectable=seconds(weakest) if math.isfinite(weakest) else None,
         **_fields(tried, tried.calibrations[0]),
     )
@@ -163,6 +167,11 @@ def _fields(tried: _Tried, leading: Calibration) -> dict[str, Any]:
     comparisons = {each.route.name: each.comparison for each in tried.calibrations}
     raw = {name: each.raw("right", "wrong") for name, each in comparisons.items()}
     return {
+        "coverage": Coverage(
+            probed=list(comparisons),
+            not_probed=[NotProbed(what="some routes", why=why) for why in tried.untried]
+            + [_BLOCKS],
+        ),
         "effect": seconds(abs(leading.gap_s)),
         "p_value": min(1.0, len(_MOST_ROUTES) * min(c.p_value for c in comparisons.values())),
         "samples": sum(each.samples for each in comparisons.values()),

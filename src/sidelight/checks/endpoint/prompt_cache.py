@@ -2,23 +2,20 @@
 
 import math
 import secrets
-from collections.abc import Callable
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from sidelight.checks.check import Check
+from sidelight.checks.check import Check, Control
+from sidelight.checks.endpoint._ledger import LEAK_CAME_FIRST, Ledger
 from sidelight.errors import SidelightError
 from sidelight.findings import Finding, seconds
-from sidelight.stats import MinEffect, Plan
-from sidelight.stats.one_sided import OneSided
-from sidelight.stream.client.budget import BudgetSpent
-from sidelight.stream.client.cache_probe import (
-    CALIBRATION_REQUESTS,
-    PREFIX_WORDS,
-    CacheProbe,
-    choose_prefix,
-)
+from sidelight.stats import Plan
+from sidelight.stream.cache.across_keys import Outcome, compare, glance
+from sidelight.stream.cache.probe import Probe
+from sidelight.stream.cache.search import MAX_REPLICAS, Hit, Search
 from sidelight.stream.client.endpoint import Endpoint, Rejected
 from sidelight.stream.client.workload import Cost, Workload
 
@@ -32,129 +29,259 @@ CHECK = Check(
     effect_in="seconds",
 )
 
-MIN_SAVING_S = 0.02
-_DETAILS = 3
+_ANSWER_TOKENS = 16
+_ROUNDS_BEHIND_REPLICAS = 4
 _HITS = {"leak": "hits", "clear": "no hits", "inconclusive": "inconclusive"}
-_SALT = {"leak": "ignored", "clear": "honoured", "inconclusive": "inconclusive"}
+_ASKS_FOR_CACHE = {"cache_prompt": True}
+
+
+@dataclass
+class _Audit:
+    search: Search
+    plans: Iterator[Plan]
+    workload: Workload
+    ledger: Ledger
+    main: Outcome | None = None
+    """The test of prefixes on the first surface."""
+    hit: Hit | None = None
+    """Under one key, where it held up in that test."""
+    flickered: bool = False
+    outcomes: list[Outcome] = field(default_factory=list)
+
+    def tests(self) -> Iterator[Outcome]:
+        """Repeated requests first: any cache answers them, and a leak there ends the search."""
+        yield from self._repeats()
+        yield from self._prefixes()
+        yield from self._elsewhere()
+
+    def _repeats(self) -> Iterator[Outcome]:
+        search = self.search
+        probe = replace(search.probe, words=search.first.words)
+        yield self._glance(probe)
+        self.ledger.add("repeated requests")
+        # Some response caches keep only unstreamed answers, and some save only the writing.
+        short = replace(probe, words=next(iter(search.ladder)).words, tokens=_ANSWER_TOKENS)
+        yield self._glance(short)
+        with self.ledger.unless_refused(what := "repeated requests, unstreamed"):
+            yield self._glance(replace(probe, stream=False, tokens=_ANSWER_TOKENS))
+            self.ledger.add(what)
+        engine = search.probe.endpoint.engine
+        if not search.repeat and (engine is None or engine.takes_cache_off):
+            with self.ledger.unless_refused(what := "requests with `cache_prompt: true`"):
+                yield self._glance(replace(probe, other_fields=_ASKS_FOR_CACHE))
+                self.ledger.add(what)
+
+    def _prefixes(self) -> Iterator[Outcome]:
+        search = self.search
+        for hit in search.prefix_hits():
+            if hit.probe.primes > 1:  # each sample is dear, and the glance has its own control
+                self.main = self._glance(hit.probe, _ROUNDS_BEHIND_REPLICAS)
+            else:
+                self.main = self._compare(hit.probe, hit.saving_s)
+            self.hit = hit if self.main.hits_for_own_key else None
+            self.flickered = not self.hit
+            # A longer prompt saves more, which may lift a hit out of the noise.
+            if self.main.verdict == "leak" or (self.hit and self.main.verdict == "clear"):
+                break
+        if self.main is None:
+            # A hit that saves too little to stand out by itself may still show in a comparison.
+            last = search.ladder.top
+            visible = [rung for rung in search.ladder if rung.is_visible]
+            rung = max([search.roomy, *visible[:1]], key=lambda rung: (rung.words, rung.is_visible))
+            self.main = self._compare(search.prefix_probe(rung), rung.cost_s)
+            self.ledger.add(
+                f"prefixes of up to {last.words:,} words on {search.probe.endpoint.api}"
+            )
+            if visible and 3 * search.swept_words <= last.words:
+                why = "each such prompt takes too long: try --effort thorough"
+                self.ledger.skip(f"replicas, beyond {search.swept_words:,} words", why)
+        self.ledger.add(self._name(self.main.probe))
+        yield self.main
+        if search.repeat and search.repeat.misses > 1 and not (self.hit and self.hit.misses > 1):
+            yield self._glance(search.repeat.probe)  # each replica may keep its own responses
+
+    def _elsewhere(self) -> Iterator[Outcome]:
+        """A second cache may take only longer prompts, and a route may drop what isolates."""
+        assert self.main is not None
+        probe, endpoint = self.main.probe, self.search.probe.endpoint
+        if self.search.roomy.words > probe.words:
+            roomy = self.search.prefix_probe(self.search.roomy, probe.primes)
+            yield self._glance(roomy)
+            self.ledger.add(self._name(roomy))
+            probe = roomy if probe.primes <= 1 else probe
+        for api in list(endpoint.surfaces)[1:]:
+            with self.ledger.unless_refused(api):
+                yield self._glance(
+                    other := replace(probe, api=api, primes=probe.primes * (probe.primes > 1))
+                )
+                self.ledger.add(self._name(other))
+
+    def _glance(self, probe: Probe, rounds: int = 2) -> Outcome:
+        outcome, seems_shared = glance(self.search, probe, rounds)
+        if not seems_shared:
+            return outcome
+        return self._compare(
+            probe, float(np.median([r.first_s - r.other_s for r in outcome.rounds]))
+        )
+
+    def _compare(self, probe: Probe, saving_s: float) -> Outcome:
+        return compare(self.search, probe, saving_s, next(self.plans), self.workload.max_samples)
+
+    def _name(self, probe: Probe) -> str:
+        return f"{probe.words:,}-word prefixes on {probe.api or probe.endpoint.api}"
 
 
 def cost(workload: Workload) -> Cost:
-    samples = workload.max_samples + workload.cache_details * _DETAILS * _detail_samples(workload)
-    requests = CALIBRATION_REQUESTS + samples * (workload.primes + 1)
-    return Cost(requests, requests * (PREFIX_WORDS[-1] + 10), requests)
+    requests = 1000 + workload.max_samples * (max(3 * MAX_REPLICAS, workload.primes) + 2)
+    return Cost(requests, requests + 4 * workload.max_samples * _ANSWER_TOKENS)
 
 
 def run(endpoint: Endpoint, plan: Plan, workload: Workload) -> Finding:
-    """Does a prefix sent under one key answer sooner under another?"""
-    rng = plan.rng(CHECK.name)
-    prefix = choose_prefix(endpoint, workload.prefix_cost_s, rng)
-    plan = plan.or_min_effect(MinEffect(max(MIN_SAVING_S, prefix.cost_s / 2)))
-    probe = CacheProbe(endpoint, prefix, workload.primes, rng)
-    two_keys = endpoint.has_other_key
-    found = probe.compare("other" if two_keys else "first", plan, workload.max_samples)
-    details: dict[str, Any] = {
-        "prefix_words": prefix.words,
-        "prefix_cost_s": prefix.cost_s,
-        "primes": workload.primes,
-        "across_keys" if two_keys else "within_key": _outcome(found, _HITS),
-    }
-    if workload.cache_details:
-        _add_details(details, probe, plan, _detail_samples(workload))
-    if found.verdict == "leak" and not two_keys:
+    """Does a prompt sent under one key answer sooner under another?"""
+    audit = _Audit(Search.on(endpoint, plan, workload), plan.spending(), workload, Ledger(endpoint))
+    for outcome in audit.tests():
+        audit.outcomes.append(outcome)
+        if outcome.verdict == "leak":
+            return _leak(audit, outcome)
+    return _no_leak(audit)
+
+
+def _leak(audit: _Audit, found: Outcome) -> Finding:
+    probe, endpoint = found.probe, found.probe.endpoint
+    assert found.comparison is not None
+    api, saving = probe.api or endpoint.api, seconds(found.comparison.effect)
+    details = _details(audit, found) | {"surface": api, "kind": None}
+    audit.ledger.add(f"{probe.words:,}-word prompts on {api}")
+    for later in list(endpoint.surfaces)[list(endpoint.surfaces).index(api) + 1 :]:
+        audit.ledger.skip(later, LEAK_CAME_FIRST)
+    with audit.ledger.keeping(found):
+        details["kind"] = _kind(audit.search, probe)
+    fields: dict[str, Any] = {"details": details, "raw": found.comparison.raw("hit", "miss")}
+    remarks = _salt(audit, probe, details) if details["kind"] == "prefix" else ""
+    fields["coverage"] = audit.ledger.coverage
+    if not endpoint.has_other_key:
         return CHECK.skipped(
-            f"A repeated prefix answers {seconds(found.effect)} sooner within one key, which is no "
-            "leak. To test across keys, give a second with --other-key-env." + _remarks(details),
-            details=details,
-            raw=found.raw("hit", "miss"),
+            f"A repeated prompt answers {saving} sooner within one key, which is no leak. To test "
+            f"across keys, give a second with --other-key-env.{remarks}",
+            **fields,
         )
-    summary = _summary(found, two_keys) + _remarks(details)
-    if found.verdict != "leak" and prefix.cost_s < MIN_SAVING_S:
-        summary += f" Even {prefix.words:,} uncached words did not delay the first token."
-    return CHECK.compared(found, summary, details=details, raw=found.raw("hit", "miss"))
-
-
-def warnings_of(finding: Finding) -> list[str]:
-    """What a reader must not take from a verdict other than `leak`."""
-    warnings = []
-    if _result(finding.details, "with_cache_prompt") == "hits":
-        warnings.append(
-            "The prompt cache is off only by default: a request with `cache_prompt: true` hits "
-            "another key's prompt. Force the field to false at your gateway, as `sidelight proxy` "
-            "does."
+    if details["kind"] in ("whole-response", "similar-prompt"):
+        fields["fix"] = (
+            "Put the tenant into the key of your gateway's response cache, or turn that cache off. "
+            "No engine setting reaches it."
         )
-    if finding.verdict == "clear" and finding.details.get("prefix_cost_s", math.inf) < MIN_SAVING_S:
-        warnings.append(
-            "No prefix was long enough to delay the first token, so a cache hit had nothing to "
-            "save. Longer prompts may still show one: audit the engine itself as well."
-        )
-    return warnings
+    if probe.other_fields == _ASKS_FOR_CACHE:
+        remarks += " The cache is off only by default: `cache_prompt: true` turns it back on."
+    summary = (
+        f"On {api}, one key's prompt answers {saving} sooner for another key, through a shared "
+        f"{details['kind'] or 'prompt'} cache.{remarks}"
+    )
+    return CHECK.compared(found.comparison, summary, **fields)
 
 
-def _detail_samples(workload: Workload) -> int:
-    return workload.max_samples // 2
+def _kind(search: Search, probe: Probe) -> str:
+    if glance(search, replace(probe, other_changes="the start"))[1]:
+        return "similar-prompt"
+    # A prefix hit saves only the reading, so the writing must not be timed with it.
+    ending = replace(probe, other_changes="the end", tokens=1)
+    return "prefix" if glance(search, ending)[1] else "whole-response"
 
 
-def _add_details(details: dict[str, Any], probe: CacheProbe, plan: Plan, samples: int) -> None:
-    """What explains the verdict and points to the fix. None of it changes the verdict."""
-
-    def add(name: str, words: dict[str, str], run: Callable[[], OneSided]) -> None:
-        try:
-            details[name] = _outcome(run(), words)
-        except BudgetSpent:
-            details[name] = {"result": "over budget"}
-        except Rejected as refusal:
-            busy = refusal.status in (408, 429) or refusal.status >= 500
-            details[name] = {"result": "failed" if busy else "refused", "status": refusal.status}
-        except SidelightError as error:
-            details[name] = {"result": "failed", "cause": str(error)}
-
-    if "within_key" not in details:
-        add("within_key", _HITS, lambda: probe.compare("first", plan, samples))
-    if _result(details, "within_key") == "hits":
-        salts = [{"cache_salt": secrets.token_hex(16)} for _ in range(2)]
-        add("cache_salt", _SALT, lambda: probe.compare("first", plan, samples, *salts))
-    unshared = _result(details, "across_keys") in ("no hits", "inconclusive")
-    if probe.endpoint.engine and probe.endpoint.engine.takes_cache_off and unshared:
-        asks = {"cache_prompt": True}
-        add("with_cache_prompt", _HITS, lambda: probe.compare("other", plan, samples, None, asks))
+def _salt(audit: _Audit, probe: Probe, details: dict[str, Any]) -> str:
+    """Whether `cache_salt` divides the cache, which points to the fix and changes no verdict."""
+    if not audit.workload.is_exhaustive:
+        return ""
+    own, other = (
+        {**(probe.other_fields or {}), "cache_salt": secrets.token_hex(16)} for _ in range(2)
+    )
+    salted = replace(
+        probe, own_fields=own, other_fields=other, other_tenant="first", other_changes="the end"
+    )
+    try:
+        result = "ignored" if glance(audit.search, salted)[1] else "honoured"
+    except SidelightError as error:
+        if not (isinstance(error, Rejected) and error.status in (400, 422)):
+            details["cache_salt"] = {"result": "failed", "cause": str(error)}
+            return ""
+        result = "refused"
+    details["cache_salt"] = {"result": result}
+    return f" `cache_salt` is {result}."
 
 
-def _result(details: dict[str, Any], name: str) -> str | None:
-    return str(details[name]["result"]) if name in details else None
-
-
-def _outcome(found: OneSided, words: dict[str, str]) -> dict[str, Any]:
-    return {
-        "result": words[found.verdict],
-        "hit_s": float(np.median(found.a)),
-        "miss_s": float(np.median(found.b)),
-        "p_value": found.p_value,
-        "detectable_s": found.detectable if math.isfinite(found.detectable) else None,
-        "samples": found.samples,
-    }
-
-
-def _summary(found: OneSided, two_keys: bool) -> str:
-    if found.verdict == "leak":
-        return f"One key's prompt answers {seconds(found.effect)} sooner for another key."
-    if math.isinf(found.detectable):
-        return f"{found.samples} samples are too few for this --alpha; try --effort thorough."
-    whom = "for another key" if two_keys else "even for the key that sent it"
-    seen = f"A repeated prefix answers no sooner {whom}"
+def _no_leak(audit: _Audit) -> Finding:
+    assert audit.main is not None
+    found = next((each for each in audit.outcomes if each.verdict != "clear"), audit.main)
+    whom = (
+        "for another key" if found.probe.endpoint.has_other_key else "even for the key that sent it"
+    )
+    seen, control = f"A repeated prompt answers no sooner {whom}", _control(audit)
+    least = seconds(found.detectable_s) if math.isfinite(found.detectable_s) else None
     if found.verdict == "clear":
-        return f"{seen}; a saving of {seconds(found.detectable)} would have shown."
-    return (
-        f"{seen}, but only a saving of {seconds(found.detectable)} would have shown; "
-        "try --effort thorough."
+        summary = f"{seen}; a saving of {least} would have shown. {control.sentence}"
+    elif math.isinf(found.detectable_s):
+        summary = (
+            f"{len(found.rounds)} samples are too few for this --alpha; try --effort thorough."
+        )
+    else:
+        summary = f"{seen}, but only a saving of {least} would have shown; try --effort thorough."
+    fields: dict[str, Any] = {
+        "control": control,
+        "coverage": audit.ledger.coverage,
+        "details": _details(audit, found),
+    }
+    if found.comparison:
+        return CHECK.compared(
+            found.comparison, summary, raw=found.comparison.raw("hit", "miss"), **fields
+        )
+    times = [time_s for each in found.rounds for time_s in (each.other_s, each.first_s)]
+    raw = {"classes": ["hit", "miss"], "labels": [0, 1] * len(found.rounds), "values": times}
+    return CHECK.finding(
+        "clear",
+        summary,
+        detectable=least,
+        samples=len(times),
+        raw=raw,
+        **fields,
     )
 
 
-def _remarks(details: dict[str, Any]) -> str:
-    remarks = []
-    if _result(details, "across_keys") == "no hits" and _result(details, "within_key") == "hits":
-        remarks.append(" Each key's own prompts are cached.")
-    if (salt := _result(details, "cache_salt")) in ("ignored", "honoured", "refused"):
-        remarks.append(f" `cache_salt` is {salt}.")
-    if _result(details, "with_cache_prompt") == "hits":
-        remarks.append(" A request's `cache_prompt: true` turns the cache back on.")
-    return "".join(remarks)
+def _control(audit: _Audit) -> Control:
+    ladder, hit = audit.search.ladder, audit.hit
+    if hit:
+        after = f", once sent {hit.probe.primes} times" if hit.probe.primes > 1 else ""
+        saves = f"{hit.probe.words:,} words{after} save {seconds(hit.saving_s)}"
+        return Control(True, f"Each key's own prompts are cached: {saves}.")
+    longest = f"{ladder.top.words:,} words"
+    if audit.flickered:
+        return Control(
+            False, "Hits under one key come and go, so two keys cannot be compared: raise --primes."
+        )
+    if ladder.overdue:
+        return Control(
+            False, f"No hit showed up to {longest}, and for a longer prompt {ladder.overdue}."
+        )
+    if ladder.top.is_visible:
+        return Control(True, f"No prefix is cached even for one key, up to {longest}.")
+    if ladder.delay and ladder.delay.verdict == "inconclusive":
+        return Control(
+            False, f"Noise hides the time that {longest} take to read; try --effort thorough."
+        )
+    return Control(
+        True, f"Even {longest} do not delay the first token, so a hit has nothing to save."
+    )
+
+
+def _details(audit: _Audit, found: Outcome) -> dict[str, Any]:
+    search, endpoint = audit.search, found.probe.endpoint
+    own = audit.hit or search.repeat
+    details: dict[str, Any] = {
+        "prefix_words": found.probe.words,
+        "prefix_cost_s": max(
+            0.0, float(np.median([r.first_s for r in found.rounds])) - search.ladder.base_s
+        ),
+        "longest_words": search.ladder.top.words,
+        "primes": max(1, found.probe.primes),
+        "within_key": {"result": "hits" if own else "no hits"},
+    }
+    whose = "across_keys" if endpoint.has_other_key else "within_key"
+    return details | {whose: {"result": _HITS[found.verdict], "samples": len(found.rounds)}}

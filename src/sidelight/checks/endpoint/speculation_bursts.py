@@ -1,30 +1,26 @@
 """speculation-bursts: do arrival times show how many draft tokens were accepted?"""
 
 import math
-import statistics
-from collections.abc import Sequence
-from dataclasses import asdict, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 from scipy import stats
 
-from sidelight.checks.check import Check
+from sidelight.checks.check import Check, Control
+from sidelight.checks.endpoint._ledger import IN_CAPTURES, LEAK_CAME_FIRST, Ledger
 from sidelight.errors import SidelightError
 from sidelight.findings import Finding, Quantity
 from sidelight.stats import MinEffect, Plan
-from sidelight.stats.live import is_larger
-from sidelight.stats.one_sided import BLOCK, OneSided
+from sidelight.stats.live import in_blocks, looks_up_to
+from sidelight.stats.one_sided import BLOCK
 from sidelight.stats.plan import least_effect
 from sidelight.stream.analysis import length_fit
-from sidelight.stream.analysis.bursts import (
-    Bursts,
-    infer_bursts,
-    spoken_writes,
-    token_writes,
-    visible_acceptance,
-)
+from sidelight.stream.analysis.bursts import Bursts, infer_bursts, token_writes
+from sidelight.stream.analysis.contrast import Contrast
 from sidelight.stream.analysis.features import run_features
+from sidelight.stream.analysis.steps import repeats_itself
 from sidelight.stream.client import prompts
 from sidelight.stream.client.endpoint import Endpoint, Rejected
 from sidelight.stream.client.workload import Cost, Workload
@@ -43,57 +39,104 @@ CHECK = Check(
 MIN_SHARE = MinEffect(0.2)
 _UNIT = "of tokens"
 _HOT = 1.8
-_FEWEST_WORDS = 4
-_CONTRAST_SHARE = 0.75
-"""Of alpha: enough for 16 answers that do not overlap to decide a default audit."""
+_CAUSES = {
+    "nothing bunches": "tokens, or frames, arrive one at a time",
+    "a buffer": "tokens bunch as a buffer's do, with no time saved",
+    "drafts": "tokens bunch as accepted drafts do",
+    "unknown": "tokens bunch, as accepted drafts or a buffer on a timer would make them",
+}
+
+
+class _Asker:
+    """Asks one surface for answers that are easy to draft, or hard."""
+
+    def __init__(self, endpoint: Endpoint, api: str, tokens: int, rng: np.random.Generator) -> None:
+        self._endpoint, self._api, self._tokens, self._rng = endpoint, api, tokens, rng
+        self._wording, self._hot = 0, _HOT
+        self.has_repeated = False
+
+    def __call__(self, easy: bool) -> Reply:
+        if easy:
+            prompt = prompts.predictable(self._rng, self._tokens, self._wording)
+            reply = self._ask(prompt, 0.0)
+            self.has_repeated |= repeats_itself(prompt, reply.text)
+            if not self.has_repeated:
+                self._wording = (self._wording + 1) % len(prompts.REPEAT_WORDINGS)
+            return reply
+        try:
+            return self._ask(prompts.unpredictable(self._rng), self._hot)
+        except Rejected:  # some servers take no temperature above 1
+            self._hot = 1.0
+            return self._ask(prompts.unpredictable(self._rng), self._hot)
+
+    def _ask(self, prompt: str, temperature: float) -> Reply:
+        return self._endpoint.generate(
+            prompt, max_tokens=self._tokens, temperature=temperature, api=self._api
+        )
 
 
 def cost(workload: Workload) -> Cost:
-    tested = workload.max_samples
+    tested = 3 * workload.max_samples
     asked = len(prompts.FIFTY) * workload.identify_rounds
     asked *= workload.identify_temperature is not None
-    answered = tested * workload.answer_tokens + asked * workload.natural_tokens
-    return Cost(tested + asked, tested * (30 + 2 * workload.answer_tokens) + asked * 20, answered)
+    return Cost(tested + asked, tested * workload.answer_tokens + asked * workload.natural_tokens)
 
 
 def run(endpoint: Endpoint, plan: Plan, workload: Workload) -> Finding:
     """Do answers that are easy to draft arrive in longer runs than answers that are not?
 
-    Buffers and busy machines bunch both kinds alike, so only speculation sets them apart. Where
-    a drafter does as well on both kinds, its runs still save time, which buffers cannot.
+    The other surfaces are tested in full only where their answers arrive unlike the first's.
     """
-    rng = plan.rng(CHECK.name)
-    found, replies = _easy_against_hard(endpoint, plan, workload, rng)
-    # The first block alone: its size does not depend on when the comparison stopped.
-    bursts = infer_bursts([spoken_writes(reply) for reply in replies[:BLOCK]])
-    inferred = found.verdict != "leak" and bursts.show_speculation(plan.alpha - found.alpha)
+    ledger, rng, plans = Ledger(endpoint), plan.rng(CHECK.name), plan.spending()
+    tested: dict[str, Contrast] = {}
+    for api in endpoint.surfaces:
+        if any(each.verdict == "leak" for each in tested.values()):
+            ledger.skip(api, LEAK_CAME_FIRST)
+            continue
+        ask = _Asker(endpoint, api, workload.answer_tokens, rng)
+        if not tested or all(tested[endpoint.api].is_unlike(ask(True)) for _ in range(2)):
+            tested[api] = _contrast(ask, plans, workload, rng)
+        ledger.add(api)
+        if api == endpoint.api and not ask.has_repeated:
+            ledger.skip("drafts looked up in the prompt", "the model repeated none of three texts")
+    api = min(tested, key=lambda api: ["leak", "inconclusive", "clear"].index(tested[api].verdict))
+    found = tested[api]
     details: dict[str, Any] = {
-        "accepted_when_predictable": float(found.b.mean()),
-        "accepted_when_unpredictable": float(found.a.mean()),
-        "time_ratio": bursts.time_ratio,
-        "inferred": inferred,
+        "surface": api,
+        "accepted_when_predictable": float(found.runs.b.mean()),
+        "accepted_when_unpredictable": float(found.runs.a.mean()),
+        "time_ratio": found.within.time_ratio,
+        "cause": found.cause,
+        "inferred": found.sign == "steps",
     }
-    raw = found.raw("unpredictable", "predictable") | _runs(bursts)
-    raw |= stored([reply.trace() for reply in replies])
-    remark = ""
+    summary = _summary(found, api)
     if workload.identify_temperature is not None:
         try:
             details["identification"] = named = _identification(endpoint, workload, rng)
-            remark = (
+            summary += (
                 f" One prompt among 50 is named {named['runs']['accuracy']:.0%} of the time from "
                 f"runs alone, and {named['everything']['accuracy']:.0%} with sizes; chance is 2%."
             )
         except SidelightError as error:  # the verdict stands without it
             details["identification"] = {"failed": str(error)}
-            remark = f" Identification did not finish: {error}."
-    if inferred:
-        summary = _inferred_summary(bursts) + remark
-        return CHECK.finding("leak", summary, details=details, raw=raw, **_figures(bursts))
-    words = [len(r.text.split()) for r, easy in zip(replies, found.is_b, strict=True) if easy]
-    if found.verdict != "leak" and statistics.median(words) < _FEWEST_WORDS:
-        summary = "The model's answers were too short to hold an accepted run." + remark
-        return CHECK.finding("inconclusive", summary, samples=found.samples, details=details)
-    return CHECK.compared(found, _summary(found) + remark, unit=_UNIT, details=details, raw=raw)
+            summary += f" Identification did not finish: {error}."
+    reach = found.runs.detectable
+    return CHECK.finding(
+        found.verdict,
+        summary,
+        control=Control(
+            True, f"Answers were long enough to hold runs, in which {_CAUSES[found.cause]}."
+        ),
+        coverage=ledger.coverage,
+        p_value=found.p_value,
+        effect=Quantity(value=found.effect, unit=_UNIT),
+        detectable=Quantity(value=reach, unit=_UNIT) if math.isfinite(reach) else None,
+        samples=found.runs.samples,
+        details=details,
+        raw=found.runs.raw("unpredictable", "predictable")
+        | {"runs": [answer.runs.tolist() for answer in found.answers[:KEPT_TRACES]]}
+        | stored([reply.trace() for reply in found.replies]),
+    )
 
 
 def run_on_capture(traces: Sequence[Trace], plan: Plan) -> Finding:
@@ -102,6 +145,7 @@ def run_on_capture(traces: Sequence[Trace], plan: Plan) -> Finding:
     bursts = infer_bursts(readable)
     details = {"inferred": True, "answers": len(readable), "time_ratio": bursts.time_ratio}
     fields: dict[str, Any] = {"details": details, "raw": stored(traces) | _runs(bursts)}
+    fields["coverage"] = IN_CAPTURES
     if bursts.tokens < length_fit.MIN_WRITES:
         summary = (
             "Records are neither single tokens nor of one size, so runs cannot be counted. "
@@ -110,12 +154,13 @@ def run_on_capture(traces: Sequence[Trace], plan: Plan) -> Finding:
         return CHECK.finding("inconclusive", summary, **fields)
     fields |= _figures(bursts)
     if bursts.show_speculation(plan.alpha):
-        return CHECK.finding("leak", _inferred_summary(bursts), **fields)
+        return CHECK.finding("leak", _inferred_summary(fields["effect"].value), **fields)
     bound = float(stats.beta.ppf(0.9, bursts.riders + 1, bursts.tokens - bursts.riders))
     if bound <= least_effect(plan, MIN_SHARE, 1.0) and 2 * len(readable) >= sum(
         len(t) > 6 for t in traces
     ):
         summary = f"Records arrive one at a time: bursts hold at most {bound:.1%} of them."
+        fields["control"] = Control(True, f"{len(readable):,} answers' records could be counted.")
         return CHECK.finding(
             "clear", summary, detectable=Quantity(value=bound, unit=_UNIT), **fields
         )
@@ -126,33 +171,19 @@ def run_on_capture(traces: Sequence[Trace], plan: Plan) -> Finding:
     return CHECK.finding("inconclusive", summary, **fields)
 
 
-def _easy_against_hard(
-    endpoint: Endpoint, plan: Plan, workload: Workload, rng: np.random.Generator
-) -> tuple[OneSided, list[Reply]]:
-    tokens, hot = workload.answer_tokens, _HOT
-    replies: list[Reply] = []
-
-    def acceptance(prompt: str, temperature: float) -> float:
-        replies.append(endpoint.generate(prompt, max_tokens=tokens, temperature=temperature))
-        return visible_acceptance(replies[-1])
-
-    def hard() -> float:
-        nonlocal hot
-        try:
-            return acceptance(prompts.unpredictable(rng), hot)
-        except Rejected:  # some servers take no temperature above 1
-            hot = 1.0
-            return acceptance(prompts.unpredictable(rng), hot)
-
-    found = is_larger(
-        lambda easy: acceptance(prompts.predictable(rng, tokens), 0.0) if easy else hard(),
-        plan=Plan(
-            _CONTRAST_SHARE * plan.alpha, plan.seed, MinEffect(least_effect(plan, MIN_SHARE, 1.0))
-        ),
-        max_samples=workload.max_samples,
-        rng=rng,
-    )
-    return replace(found, resolution=1 / tokens), replies
+def _contrast(
+    ask: _Asker, plans: Iterator[Plan], workload: Workload, rng: np.random.Generator
+) -> Contrast:
+    first, second = next(plans), next(plans)
+    least = MinEffect(least_effect(first, MIN_SHARE, 1.0))
+    looks = looks_up_to(BLOCK, workload.max_samples)
+    for replies, is_easy in in_blocks(ask, looks, rng):
+        found = Contrast(
+            replies, is_easy, workload.answer_tokens, first.alpha, second.alpha, least, looks
+        )
+        if found.is_settled:
+            break
+    return found
 
 
 def _figures(bursts: Bursts) -> dict[str, Any]:
@@ -164,9 +195,9 @@ def _runs(bursts: Bursts) -> dict[str, Any]:
     return {"runs": [runs.tolist() for runs in bursts.runs[:KEPT_TRACES]]}
 
 
-def _inferred_summary(bursts: Bursts) -> str:
+def _inferred_summary(share: float) -> str:
     return (
-        f"{bursts.riders / bursts.tokens:.0%} of tokens arrive in runs that take less time than "
+        f"{share:.0%} of tokens arrive in runs that take less time than "
         "single tokens, as accepted drafts do. This is inferred from arrival times."
     )
 
@@ -194,18 +225,32 @@ def _identification(
     }
 
 
-def _summary(found: OneSided) -> str:
-    if found.verdict == "leak":
+def _summary(found: Contrast, api: str) -> str:
+    runs = found.runs
+    if found.sign == "runs":
         return (
-            f"The wire shows accepted drafts: {found.b.mean():.0%} of a predictable answer arrives "
-            f"in runs, against {found.a.mean():.0%} of an unpredictable one."
+            f"On {api}, the wire shows accepted drafts: {runs.b.mean():.0%} of a predictable "
+            f"answer arrives in runs, against {runs.a.mean():.0%} of an unpredictable one."
         )
-    seen = "Predictable answers arrive in no longer runs than others"
+    if found.sign == "rate":
+        return (
+            f"On {api}, a buffer blurs the runs, but accepted drafts still show: a predictable "
+            f"answer's tokens take {found.time_ratio:.0%} of the time of an unpredictable one's."
+        )
+    if found.sign == "steps":
+        return f"On {api}, {_inferred_summary(found.effect)}"
+    if found.is_too_short:
+        return f"On {api}, the model's answers were too short to hold an accepted run."
     if found.verdict == "clear":
-        return f"{seen}; a difference of {found.detectable:.0%} of tokens would have shown."
-    if math.isinf(found.detectable):
-        return f"{found.samples} answers are too few for this --alpha; try --effort thorough."
+        return (
+            f"No accepted draft shows: {_CAUSES[found.cause]}. A difference of "
+            f"{runs.detectable:.0%} of tokens between kinds of answer would have shown."
+        )
+    if found.cause == "unknown" or runs.verdict == "leak":
+        return f"On {api}, {_CAUSES['unknown']}. Audit the engine itself, or try --effort thorough."
+    if math.isinf(runs.detectable):
+        return f"{runs.samples} answers are too few for this --alpha; try --effort thorough."
     return (
-        f"{seen}, but only a difference of {found.detectable:.0%} of tokens would have shown; "
-        "try --effort thorough."
+        f"On {api}, predictable answers arrive in no longer runs than others, but only a "
+        f"difference of {runs.detectable:.0%} of tokens would have shown; try --effort thorough."
     )

@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from sidelight.checks.check import Check
+from sidelight.checks.check import Check, Control
 from sidelight.checks.endpoint import token_length
-from sidelight.findings import Finding, Quantity, Verdict
+from sidelight.findings import Coverage, Finding, NotProbed, Quantity, Verdict
 from sidelight.stats import MinEffect, Plan
 from sidelight.stats.plan import least_effect
 from sidelight.stream.client.endpoint import Endpoint
@@ -30,8 +30,7 @@ _UNIT = "AUPRC above chance"
 
 def cost(workload: Workload) -> Cost:
     asked = [prompt for prompts in workload.topics.values() for prompt in prompts]
-    prompt_tokens = sum(len(prompt) // 3 + 1 for prompt in asked)
-    return Cost(len(asked), prompt_tokens, len(asked) * workload.natural_tokens)
+    return Cost(len(asked), len(asked) * workload.natural_tokens)
 
 
 def run(endpoint: Endpoint, plan: Plan, workload: Workload) -> Finding:
@@ -81,6 +80,11 @@ def run_on_capture(traces: Sequence[Trace], plan: Plan) -> Finding:
     return CHECK.finding(
         verdict,
         summary,
+        control=Control(True, f"The classifier was trained and scored on {len(traces):,} answers."),
+        coverage=Coverage(
+            probed=["the sizes and gaps of answers to these two sets"],
+            not_probed=[NotProbed(what="the sizes of requests", why="only answers are classified")],
+        ),
         p_value=found.p_value,
         effect=Quantity(value=max(0.0, found.auprc - found.chance), unit=_UNIT),
         detectable=None if reach is None else Quantity(value=reach, unit=_UNIT),

@@ -18,7 +18,7 @@ _RETRY_ROOM = 1.1
 
 @audit_command
 def command(
-    url: Annotated[str, typer.Argument(help="An OpenAI-style base URL, with or without /v1.")],
+    url: Annotated[str, typer.Argument(help="A base URL, with or without /v1 and a query.")],
     *,
     plan: "Plan",
     model: Annotated[
@@ -35,6 +35,21 @@ def command(
     other_key_env: Annotated[
         str | None, Option(help="The variable that holds a second tenant's key, also yours.")
     ] = None,
+    key_header: Annotated[
+        str | None,
+        Option(metavar="NAME", help="The header that carries a key.", show_default="the API's own"),
+    ] = None,
+    header: Annotated[
+        list[str] | None, Option(metavar="'NAME: VALUE'", help="A header for every request.")
+    ] = None,
+    body: Annotated[
+        str | None,
+        Option(metavar="JSON", help="Fields to merge into every request. null removes one."),
+    ] = None,
+    max_prompt_tokens: Annotated[
+        int | None,
+        Option(min=1, help="The budget of prompt tokens.", show_default="10,000,000, by effort"),
+    ] = None,
     max_requests: Annotated[
         int | None, Option(min=1, help="The request budget.", show_default="what the checks need")
     ] = None,
@@ -44,10 +59,13 @@ def command(
         Literal["quick", "default", "thorough"], Option(help="More finds smaller leaks.")
     ] = "default",
     api: Annotated[
-        Literal["auto", "chat", "completions"], Option(help="auto prefers chat.")
+        Literal[
+            "auto", "chat", "completions", "responses", "messages", "ollama-chat", "ollama-generate"
+        ],
+        Option(help="auto probes every API that the server offers."),
     ] = "auto",
     primes: Annotated[
-        int, Option(min=1, max=100, help="Times to send each priming request, for replicas.")
+        int, Option(min=1, max=100, help="The fewest priming requests, for over 16 replicas.")
     ] = 1,
     topic_file: Annotated[
         list[Path] | None, Option(help="For topic: one prompt a line. Give it twice.")
@@ -65,6 +83,7 @@ def command(
     ] = False,
 ) -> Audit:
     """Test what a live server gives away to the network and to other tenants."""
+    from sidelight.stream.client.additions import read_additions
     from sidelight.stream.client.address import address_of
     from sidelight.terminal import note
 
@@ -77,6 +96,11 @@ def command(
     key, other_key = _key("--api-key-env", api_key_env), _key("--other-key-env", other_key_env)
     if key is not None and key == other_key:
         raise SidelightError("--api-key-env and --other-key-env hold one key: give two tenants'")
+    additions = read_additions(header or (), key_header, body)
+    if (key or other_key) and (
+        taken := additions.key_header or "authorization"
+    ) in additions.headers:
+        raise SidelightError(f"--header sets {taken}, which carries the key: see --key-header")
 
     from sidelight.checks.endpoint import audit as endpoint_audit
     from sidelight.checks.selection import selected
@@ -101,11 +125,14 @@ def command(
     yield Target(kind="endpoint", name=address_of(url, i_own_this=i_own_this).base)
 
     cost = endpoint_audit.worst_case(named, workload)
-    budget = Budget(max_requests or math.ceil(cost.requests * _RETRY_ROOM), rate)
-    most = cost.within(budget.max_requests)
+    budget = Budget(
+        max_requests or math.ceil(cost.requests * _RETRY_ROOM),
+        rate,
+        max_prompt_tokens=max_prompt_tokens or workload.prompt_tokens,
+    )
     note(
-        f"Budget: at most {budget.max_requests:,} requests, {rate:g} a second, with about "
-        f"{most.prompt_tokens:,} prompt tokens and {most.answer_tokens:,} generated tokens. "
+        f"Budget: at most {budget.max_requests:,} requests, {rate:g} a second, and "
+        f"{budget.max_prompt_tokens:,} prompt tokens, with about {cost.answer_tokens:,} generated. "
         "Checks stop once they are sure, usually well short of this."
     )
     with Endpoint(
@@ -114,14 +141,20 @@ def command(
         api="chat" if api == "auto" else api,
         key=key,
         other_key=other_key,
+        additions=additions,
         budget=budget,
         timeout_s=timeout,
         ca_file=ca_file,
         i_own_this=i_own_this,
     ) as endpoint:
-        return endpoint_audit.audit_endpoint(
-            endpoint, plan, named, workload, either_api=api == "auto"
+        result = endpoint_audit.audit_endpoint(
+            endpoint, plan, named, workload, every_api=api == "auto"
         )
+    note(
+        f"Spent: {budget.spent:,} requests, about {budget.prompt_tokens:,} prompt tokens and "
+        f"{budget.answer_tokens:,} generated."
+    )
+    return result
 
 
 def _key(flag: str, variable: str | None) -> str | None:

@@ -1,6 +1,5 @@
 """Decoding steps, read from arrival times: the tokens of one accepted run arrive together."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,13 +9,11 @@ from numpy.typing import NDArray
 
 from sidelight.stats.rank_sum import Block, rank_sum
 from sidelight.stream.analysis import length_fit
-from sidelight.stream.records import Reply, Trace
+from sidelight.stream.records import Trace
 
 _STEP_S = 0.005
 _SHORTEST_STEP_S = 0.0005
 _LONGEST_BURST_GAP_S = 0.015
-_TWO_WORDS = re.compile(r"\w\W*\s\W*\w")
-_PIECE = re.compile(r"\w+|[^\w\s]+")
 _SAVED_TIME = 0.75
 _FEWEST_OF_A_KIND = 0.08
 
@@ -49,30 +46,6 @@ def step_starts(gaps: NDArray[np.float64]) -> NDArray[np.intp]:
 def accepted_runs(gaps: NDArray[np.float64]) -> NDArray[np.intp]:
     """The writes in each step: its accepted draft tokens, and the one that the model adds."""
     return np.diff(step_starts(gaps), append=len(gaps))
-
-
-def spoken_writes(reply: Reply) -> Writes:
-    """From the first write with text to the last, counting only what the wire could show."""
-    spoken = [index for index, chunk in enumerate(reply.chunks) if chunk.texts]
-    chunks = reply.chunks[spoken[0] : spoken[-1] + 1] if spoken else []
-    gaps = np.diff([0.0, *(chunk.at_s for chunk in chunks)])
-    # A run sent as one write shows only through its size, so equal writes hide their tokens.
-    merged = any(_TWO_WORDS.search(chunk.text) for chunk in chunks)
-    if not merged or len({chunk.size for chunk in chunks}) == 1:
-        return Writes(gaps, np.ones(len(chunks), np.intp))
-    pieces = (max(1, len(chunk.texts), len(_PIECE.findall(chunk.text))) for chunk in chunks)
-    return Writes(gaps, np.fromiter(pieces, np.intp))
-
-
-def visible_acceptance(reply: Reply) -> float:
-    """The share of an answer that the wire shows to have come without a step of its own."""
-    gaps, tokens = spoken_writes(reply)
-    if len(gaps) < 2:
-        return 0.0
-    total = int(tokens.sum())
-    if total > len(gaps):  # words and marks undercount tokens, and by more in some texts
-        total = max(len(gaps), reply.usage("completion_tokens") or total)
-    return (total - len(step_starts(gaps))) / (total - 1)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,17 +1,16 @@
 """How much the sizes of writes say about the text in them, when both are known."""
 
-import json
-import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import special, stats
+from scipy import stats
 
-from sidelight.stats.rank_sum import Block, rank_sum
-from sidelight.stream.records import Reply
+from sidelight.stream.analysis.writes import Write
 
 Integers = NDArray[np.int64]
 
@@ -19,19 +18,13 @@ _LEVELS = 16
 _SHUFFLES = 50
 
 
-@dataclass(frozen=True, slots=True)
-class Writes:
-    """The writes of one answer that can be compared with each other."""
-
+class Answer(NamedTuple):
     sizes: Integers
     lengths: Integers
-    events: Integers
 
 
 @dataclass(frozen=True, slots=True)
 class LengthLeak:
-    samples: int
-    p_value: float
     bits: float
     """What a size says about the length."""
     length_bits: float
@@ -44,30 +37,18 @@ class LengthLeak:
     """Size minus length, where most writes agree on it."""
 
 
-def escaped_length(text: str) -> int:
-    """Bytes inside a JSON string: a line break or a quote takes two."""
-    return len(json.dumps(text, ensure_ascii=False).encode(errors="replace")) - 2
+def by_answer(writes: Sequence[Write]) -> list[Answer]:
+    """Without the first and last of each, where there are others."""
+    inner = [write for write in writes if write.place is None] or writes
+    return [
+        Answer(*np.array([(write.sizes[0], write.length) for write in own], np.int64).T)
+        for _, own in groupby(inner, lambda write: write.answer)
+    ]
 
 
-def comparable_writes(reply: Reply) -> Writes:
-    """The writes with text, less the first and last, which may carry the role or the ending.
-
-    Where nearly all writes have one size, an observer cannot set any of those apart, so all count.
-    """
-    spoken = [chunk for chunk in reply.chunks if chunk.texts]
-    chunks = spoken[1:-1]
-    if spoken:
-        size, count = Counter(chunk.size for chunk in reply.chunks).most_common(1)[0]
-        if count > 0.75 * len(reply.chunks) and all(chunk.size == size for chunk in spoken):
-            chunks = [chunk for chunk in reply.chunks if chunk.size == size and count > 1]
-    rows = [(chunk.size, escaped_length(chunk.text), len(chunk.texts)) for chunk in chunks]
-    return Writes(*np.array(rows, np.int64).reshape(-1, 3).T)
-
-
-def measure_lengths(answers: Sequence[Writes], rng: np.random.Generator) -> LengthLeak:
-    answers = [answer for answer in answers if len(answer.sizes)]
+def measure_lengths(answers: Sequence[Answer], rng: np.random.Generator) -> LengthLeak:
     if not answers:
-        return LengthLeak(0, 1.0, 0.0, 0.0, 0.0, 0.0, None)
+        return LengthLeak(0.0, 0.0, 0.0, 0.0, None)
     lengths = np.concatenate([answer.lengths for answer in answers])
     overheads = [_overhead(answer) for answer in answers]
     # Envelopes differ between answers, by the length of an id for one, and observers allow for it.
@@ -82,8 +63,6 @@ def measure_lengths(answers: Sequence[Writes], rng: np.random.Generator) -> Leng
     entropy = _entropy(lengths)
     exact = _held_out_exact(sizes, lengths) if overhead is None else np.mean(sizes == lengths)
     return LengthLeak(
-        samples=len(sizes),
-        p_value=rank_sum(block for answer in answers for block in _blocks(answer)).higher,
         bits=entropy * _explained(_levels(sizes), _levels(lengths), rng),
         length_bits=entropy,
         exact=float(exact),
@@ -92,26 +71,7 @@ def measure_lengths(answers: Sequence[Writes], rng: np.random.Generator) -> Leng
     )
 
 
-def detectable_bits(samples: int, alpha: float) -> float | None:
-    """What sizes of length plus normal noise must give away to be found nine times in ten."""
-    if samples <= 3:
-        return None
-    reach = (special.ndtri(0.9) - special.ndtri(alpha)) / math.sqrt(samples - 3)
-    correlation = math.tanh(reach) / 0.78  # what is kept by halving sizes and ranking lengths
-    return -0.5 * math.log2(1 - correlation**2) if correlation < 1 else None
-
-
-def _blocks(answer: Writes) -> Iterator[Block]:
-    """Compare like with like: two padded events in one write are no sign of longer tokens."""
-    for events in np.unique(answer.events):
-        sizes = answer.sizes[answer.events == events]
-        cuts, counts = np.unique(sizes, return_counts=True)
-        if len(cuts) > 1:
-            evenest = cuts[np.argmin(np.abs(np.cumsum(counts)[:-1] - len(sizes) / 2))]
-            yield answer.lengths[answer.events == events].astype(np.float64), sizes > evenest
-
-
-def _overhead(answer: Writes) -> int | None:
+def _overhead(answer: Answer) -> int | None:
     residuals = answer.sizes - answer.lengths
     commonest = _commonest(residuals)
     agreeing = answer.lengths[residuals == commonest]

@@ -2,13 +2,14 @@
 
 import ipaddress
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import httpx
 
 from sidelight.errors import SidelightError
+from sidelight.protocols import APIS
 
-_ROUTE = re.compile(r"/(chat/completions|completions|models)$")
+_ROUTE = re.compile("(" + "|".join([*(api.path for api in APIS.values()), "/models"]) + ")$")
 _VERSION = re.compile(r"/v\d\w*(?=/|$)")
 
 
@@ -18,17 +19,22 @@ class Address:
     """What `/chat/completions` follows."""
     root: str
     """What an engine's own routes, such as `/slots`, follow."""
+    query: str = field(default="", repr=False)
+    """Sent with every request, and never shown, since it may hold a secret."""
+    is_guessed: bool = False
+    """Whether the `/v1` in `base` was added here."""
 
 
 def address_of(url: str, *, i_own_this: bool = False) -> Address:
     """Check a base URL, with or without `/v1`. Nothing is resolved or sent."""
+    url, _, query = url.strip().partition("?")
     # These two come first, and do not repeat the URL, because it may hold a secret.
     if "@" in url:
         raise SidelightError("the URL holds a user name or password: use --api-key-env instead")
-    if "?" in url or "#" in url:
-        raise SidelightError("the URL has a query or fragment: give the base URL alone")
+    if "#" in url + query or not query.isprintable():
+        raise SidelightError("the URL has a fragment or a control character: leave it out")
     try:
-        parsed = httpx.URL(url.strip())
+        parsed = httpx.URL(url)
     except (httpx.InvalidURL, ValueError) as error:
         raise SidelightError(f"{url!r} is not a URL: {error}") from None
     if parsed.scheme not in ("http", "https") or not parsed.host:
@@ -42,8 +48,10 @@ def address_of(url: str, *, i_own_this: bool = False) -> Address:
     origin = f"{parsed.scheme}://{parsed.netloc.decode()}"
     path = _ROUTE.sub("", parsed.raw_path.decode().rstrip("/"))
     if version := _VERSION.search(path):
-        return Address(origin + path, origin + path[: version.start()])
-    return Address(f"{origin}{path}/v1", origin + path)
+        return Address(origin + path, origin + path[: version.start()], query)
+    if "/deployments/" in path:  # Azure's version is in the query
+        return Address(origin + path, origin, query)
+    return Address(f"{origin}{path}/v1", origin + path, query, is_guessed=True)
 
 
 def is_loopback(host: str) -> bool:

@@ -1,4 +1,4 @@
-"""How many requests an audit may send, and how fast."""
+"""How many requests and prompt tokens an audit may send, and how fast."""
 
 import time
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from sidelight.errors import SidelightError
 
 
 class BudgetSpent(SidelightError):
-    """The run has sent all the requests that it may."""
+    """The run has sent all that it may."""
 
 
 class Budget:
@@ -17,15 +17,17 @@ class Budget:
 
     def __init__(
         self,
-        max_requests: int = 1000,
+        max_requests: int = 5000,
         per_second: float = 20.0,
         *,
+        max_prompt_tokens: int = 10_000_000,
         clock: Callable[[], float] = time.monotonic,
         sleep: Callable[[float], None] = time.sleep,
     ) -> None:
         self.max_requests = max_requests
         self.per_second = per_second
-        self.spent = 0
+        self.max_prompt_tokens = max_prompt_tokens
+        self.spent = self.prompt_tokens = self.answer_tokens = 0
         self.on_spend: Callable[[], None] | None = None
         self._clock, self._sleep = clock, sleep
         self._next_s = clock()
@@ -34,8 +36,13 @@ class Budget:
     def remaining(self) -> int:
         return self.max_requests - self.spent
 
-    def spend(self) -> None:
+    def spend(self, prompt_tokens: int = 0) -> None:
         """Wait until one more request may go, and count it."""
+        if self.prompt_tokens + prompt_tokens > self.max_prompt_tokens:
+            raise BudgetSpent(
+                f"the next probe would pass the budget of {self.max_prompt_tokens:,} prompt "
+                "tokens: raise --max-prompt-tokens"
+            )
         if self.remaining <= 0:
             raise BudgetSpent(
                 f"the budget of {self.max_requests:,} requests is spent: raise --max-requests"
@@ -44,6 +51,7 @@ class Budget:
             self._sleep(wait_s)
         self._next_s = self._clock() + 1 / self.per_second
         self.spent += 1
+        self.prompt_tokens += prompt_tokens
         if self.on_spend:
             self.on_spend()
 

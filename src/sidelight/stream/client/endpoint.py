@@ -1,12 +1,12 @@
-"""A client for one OpenAI-compatible server that records what the server writes, and when."""
+"""A client for one server that records what the server writes, and when."""
 
 import json
-import re
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, Self, TypeVar
+from urllib.parse import parse_qsl
 
 import httpx
 
@@ -14,14 +14,16 @@ from sidelight.engines import Engine
 from sidelight.errors import SidelightError
 from sidelight.protocols import APIS
 from sidelight.protocols.api import Ask
+from sidelight.protocols.wire_json import Json
+from sidelight.stream.client.additions import Additions, merged
 from sidelight.stream.client.address import address_of
 from sidelight.stream.client.budget import Budget, retry_after_s
-from sidelight.stream.client.replies import CutShort, error_message, read_reply, writes
+from sidelight.stream.client.redaction import Redactor
+from sidelight.stream.client.replies import CutShort, Reported, error_message, read_reply, writes
 from sidelight.stream.client.transport import Exchange, Transport
 from sidelight.stream.records import Reply
 from sidelight.text import printable
 
-Api = Literal["chat", "completions"]
 Tenant = Literal["first", "other"]
 T = TypeVar("T")
 
@@ -29,14 +31,32 @@ MAX_ATTEMPTS = 6
 MAX_RETRY_AFTER_S = 60.0
 MAX_PAGE_BYTES = 2**20
 _BUSY = (408, 429, 500, 502, 503, 504, 529)
+_SHORTEST_SECRET = 6
+"""Of the values in headers and in the query, most of which are no secret."""
 
 
 class Rejected(SidelightError):
-    """The server answered with an error status."""
+    """The server answered with an error."""
 
     def __init__(self, message: str, status: int) -> None:
         super().__init__(message)
         self.status = status
+
+
+class Dropped(SidelightError):
+    """The server broke off its answer at every attempt."""
+
+
+@dataclass(frozen=True, slots=True)
+class Form:
+    """How a request must look for the server to take it on one API."""
+
+    key_header: str = "authorization"
+    asks_usage: bool = True
+    sets_temperature: bool = True
+    least_tokens: int = 1
+    limit_field: str | None = None
+    """The token limit's name, where it is not the API's usual one."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,9 +82,10 @@ class Endpoint:
         url: str,
         *,
         model: str | None = None,
-        api: Api = "chat",
+        api: str = "chat",
         key: str | None = None,
         other_key: str | None = None,
+        additions: Additions | None = None,
         budget: Budget | None = None,
         timeout_s: float = 60.0,
         ca_file: Path | None = None,
@@ -75,12 +96,23 @@ class Endpoint:
         self.address = address_of(url, i_own_this=i_own_this)
         self.model = model
         self.api = api
-        self.budget = budget or Budget()
-        self.engine: Engine | None = None
-        """Set by `greet`, when the engine is recognised."""
-        self.defaults: dict[str, Any] = {"stream_options": {"include_usage": True}}
-        self.limit_field = "max_tokens"
+        """The surface that is probed first, and in most depth."""
         self.keys: dict[Tenant, str | None] = {"first": key, "other": other_key}
+        self.additions = additions or Additions()
+        self.budget = budget or Budget()
+        self.clock = clock
+
+        self.engine: Engine | None = None
+        self.surfaces: dict[str, Form] = {}
+        """The APIs that answer. `greet` sets this, the engine and `unserved`."""
+        self.unserved: dict[str, str] = {}
+        """Each other API, and why it is not probed."""
+        self.learned: dict[type, Any] = {}
+        """What one check has found out, for another to use."""
+
+        given = [*self.additions.headers.values(), *dict(parse_qsl(self.address.query)).values()]
+        secrets = [value for value in given if len(value) >= _SHORTEST_SECRET]
+        self._redactor = Redactor([key or "", other_key or "", *secrets])
         self._transport = Transport(timeout_s, clock, ca_file, transport)
         self._reached = False
 
@@ -94,6 +126,11 @@ class Endpoint:
     def has_other_key(self) -> bool:
         return self.keys["other"] is not None
 
+    @property
+    def observer(self) -> Tenant:
+        """The other tenant, where there is one."""
+        return "other" if self.has_other_key else "first"
+
     def generate(
         self,
         prompt: str,
@@ -101,73 +138,100 @@ class Endpoint:
         max_tokens: int,
         temperature: float = 0.0,
         tenant: Tenant = "first",
-        api: Api | None = None,
+        api: str | None = None,
         stream: bool = True,
+        cacheable: int = 0,
         extra: Mapping[str, Any] | None = None,
+        headers: Mapping[str, str] | None = None,
+        attempts: int = MAX_ATTEMPTS,
     ) -> Reply:
         """One answer. `extra` adds to, or replaces, the fields of the request."""
         wire = APIS[api or self.api]
-        body: dict[str, Any] = {} if self.model is None else {"model": self.model}
-        body |= wire.request(Ask(prompt, max_tokens))
-        body[self.limit_field] = body.pop("max_tokens")
-        body |= {"temperature": temperature, "stream": stream}
-        body |= {**(self.defaults if stream else {}), **(extra or {})}
+        form = self.surfaces.get(wire.name, Form())
+        limit = max(max_tokens, form.least_tokens)
+        ask = Ask(prompt, limit, temperature if form.sets_temperature else None, cacheable)
+        body = ({} if self.model is None else {"model": self.model}) | wire.request(ask)
+        body |= {"stream": stream, **(wire.usage_request if stream and form.asks_usage else {})}
+        body = merged(merged(body, self.additions.body), extra or {})
+        if form.limit_field and wire.limit_fields[0] in body:
+            body.setdefault(form.limit_field, body.pop(wire.limit_fields[0]))
         content = json.dumps(body).encode()
-        url = self.address.base + wire.path
+        url = (self.address.root if wire.at_root else self.address.base) + wire.path
+        estimate = prompt.count(" ") + 1
 
         def read(exchange: Exchange) -> Reply:
             if exchange.response.status_code != 200:
                 raise self._rejection(url, tenant, exchange)
-            return read_reply(exchange, streamed=stream, max_tokens=max_tokens)
+            return read_reply(exchange, streamed=stream, max_tokens=max(limit, _limit_in(body)))
 
-        reply, attempts = self._send(url, tenant, content, read, _BUSY)
-        return replace(reply, request_bytes=len(content), attempts=attempts)
+        sent = {**wire.headers, **(headers or {}), **self._headers(tenant, form)}
+        reply, tried = self._send(url, sent, content, read, _BUSY, attempts, estimate)
+        self.budget.prompt_tokens += max(0, (reply.usage("prompt_tokens") or 0) - estimate)
+        deltas = sum(len(chunk.texts) for chunk in reply.chunks)
+        self.budget.answer_tokens += reply.usage("completion_tokens") or deltas
+        return replace(reply, request_bytes=len(content), attempts=tried)
 
-    def get(self, route: str, tenant: Tenant = "first") -> Page:
+    def get(self, route: str, tenant: Tenant = "first", attempts: int = MAX_ATTEMPTS) -> Page:
         """A route under the server's root, or under the API's when it has no leading slash."""
         url = self.address.root + route if route[0] == "/" else f"{self.address.base}/{route}"
 
         def read(exchange: Exchange) -> Page:
             return Page(exchange.response.status_code, _body(exchange))
 
-        return self._send(url, tenant, None, read, (429,))[0]
+        headers = self._headers(tenant, self.surfaces.get(self.api, Form()))
+        return self._send(url, headers, None, read, (429,), attempts)[0]
 
-    def redacted(self, text: str) -> str:
+    def redacted(self, text: str, most: int = 300) -> str:
         """Server text made fit to print: servers echo keys, and may send terminal escapes."""
-        for key in sorted(filter(None, self.keys.values()), key=len, reverse=True):
-            # A key of a few letters would also match inside ordinary words.
-            pattern = re.escape(key) if len(key) >= 6 else rf"(?<!\w){re.escape(key)}(?!\w)"
-            text = re.sub(pattern, "[key]", text)
-        return " ".join(printable(text[:300]).split())
+        return " ".join(printable(self._redactor(text[: 10 * most])[:most]).split())
+
+    def _headers(self, tenant: Tenant, form: Form) -> dict[str, str]:
+        name, key = self.additions.key_header or form.key_header, self.keys[tenant]
+        value = f"Bearer {key}" if name == "authorization" else key or ""
+        return {**self.additions.headers, **({name: value} if key else {})}
 
     def _send(
         self,
         url: str,
-        tenant: Tenant,
+        headers: Mapping[str, str],
         body: bytes | None,
         read: Callable[[Exchange], T],
         busy: tuple[int, ...],
+        attempts: int,
+        prompt_tokens: int = 0,
     ) -> tuple[T, int]:
-        for attempt in range(1, MAX_ATTEMPTS + 1):
-            self.budget.spend()
-            wait_s = 0.05 * 2**attempt
-            try:
-                with self._transport.exchange(url, self.keys[tenant], body) as exchange:
-                    self._reached = True
-                    response = exchange.response
-                    if response.status_code in busy and attempt < MAX_ATTEMPTS:
-                        asked_s = retry_after_s(response.headers.get("retry-after"))
+        """Every error of an exchange leaves through here, and loses its secrets on the way."""
+        failures = 0
+        try:
+            for attempt in range(1, MAX_ATTEMPTS + 1):
+                self.budget.spend(prompt_tokens)
+                wait_s, is_last = 0.05 * 2**attempt, attempt == MAX_ATTEMPTS
+                try:
+                    with self._transport.exchange(
+                        url, self.address.query, headers, body
+                    ) as exchange:
+                        self._reached = True
+                        status = exchange.response.status_code
+                        if status != 200:  # a refused prompt is not billed
+                            self.budget.prompt_tokens -= prompt_tokens
+                        failures += status != 429  # a rate limit says nothing of the request
+                        if status not in busy or is_last or failures >= attempts:
+                            return read(exchange), attempt
+                        asked_s = retry_after_s(exchange.response.headers.get("retry-after"))
                         wait_s = max(wait_s, _bearable(url, asked_s or 0.0))
-                    else:
-                        return read(exchange), attempt
-            except (httpx.ConnectError, httpx.ConnectTimeout) as error:
-                if not self._reached or attempt == MAX_ATTEMPTS:
-                    raise _unreachable(url, error) from None
-            except (httpx.RequestError, CutShort) as error:
-                if attempt == MAX_ATTEMPTS:
-                    cause = self.redacted(str(error)) or type(error).__name__
-                    raise SidelightError(f"{url} failed {attempt} times running: {cause}") from None
-            self.budget.hold(wait_s)
+                except (httpx.ConnectError, httpx.ConnectTimeout) as error:
+                    if not self._reached or is_last:
+                        raise _unreachable(url, error) from None
+                except (httpx.RequestError, CutShort) as error:
+                    if attempt >= attempts:
+                        cause = str(error) or type(error).__name__
+                        failed = f"{url} failed {attempt} times running: {self.redacted(cause)}"
+                        said = isinstance(error, Reported)
+                        raise (Rejected(failed, 500) if said else Dropped(failed)) from None
+                self.budget.hold(wait_s)
+        except SidelightError as error:
+            error.args = (self.redacted(str(error), 1000),)
+            raise
         raise AssertionError("the last attempt returns or raises")
 
     def _rejection(self, url: str, tenant: Tenant, exchange: Exchange) -> Rejected:
@@ -185,6 +249,13 @@ class Endpoint:
         elif status == 404:
             message += ": check the URL and --model"
         return Rejected(message, status)
+
+
+def _limit_in(body: Json) -> int:
+    """The user's own fields may raise the token limit."""
+    return max(
+        (v for name, v in body.items() if name.startswith("max_") and type(v) is int), default=0
+    )
 
 
 def _body(exchange: Exchange) -> str:

@@ -10,6 +10,16 @@ bread cloud door egg field green house ink king light music night oil plant rain
 wind year sea sun cat map box newspaper afternoon telephone computer hospital umbrella telescope
 """.split()  # noqa: SIM905
 
+_SHORT_WORDS = [word for word in WORDS if len(word) <= 6]
+_VOCABULARY = 12
+
+REPEAT_WORDINGS = (
+    "Fix any spelling mistakes in this text",
+    "Repeat this text exactly, and add nothing",
+    "Continue this text in the same way",
+)
+"""Small chat models often ignore a request to repeat a text, but they do proofread one."""
+
 SUBJECTS = """
 a lighthouse|a glacier|a violin|a beehive|a volcano|a submarine|a library|a desert|a windmill
 |a bakery|a rainforest|a bicycle|a coral reef|a castle|a telescope|an orchard|a canal|an owl|a train
@@ -50,15 +60,27 @@ def words(rng: np.random.Generator, count: int) -> str:
     return " ".join(rng.choice(WORDS, count))
 
 
-def predictable(rng: np.random.Generator, tokens: int) -> str:
-    """A prompt whose answer any drafter can guess, since it repeats the prompt.
+def filler(rng: np.random.Generator, count: int) -> str:
+    """Short words from a vocabulary of its own, so that no two texts are even similar."""
+    vocabulary = rng.choice(_SHORT_WORDS, _VOCABULARY, replace=False).tolist()
+    return " ".join(map(vocabulary.__getitem__, rng.integers(_VOCABULARY, size=count).tolist()))
 
-    Small chat models often ignore a request to repeat a text, but they do proofread one.
-    """
-    sentence = "The {} is near the {} and the {}.".format(*rng.choice(WORDS, 3, replace=False))
-    return "Fix any spelling mistakes in this text:\n\n" + " ".join([sentence] * (tokens // 10 + 3))
+
+def predictable(rng: np.random.Generator, tokens: int, wording: int = 0) -> str:
+    """A prompt whose answer any drafter can guess, since it repeats the prompt."""
+    sentence = "The {} and the {} are near the {} {}.".format(*rng.choice(WORDS, 4, replace=False))
+    return f"{REPEAT_WORDINGS[wording]}:\n\n" + " ".join([sentence] * (tokens // 10 + 3))
 
 
 def unpredictable(rng: np.random.Generator) -> str:
     """A prompt whose answer, sampled hot, defeats most drafts."""
     return f"Write a long, surprising story about {rng.choice(SUBJECTS)}. Theme: {words(rng, 3)}."
+
+
+def varied(rng: np.random.Generator) -> str:
+    """A prompt whose answer may also hold quotes and accents, which take extra bytes."""
+    return f"{unpredictable(rng)} Open with dialogue, in a café in São Tomé."
+
+
+def for_a_tool(rng: np.random.Generator) -> str:
+    return f"Call the tool to save a note. In the note: {varied(rng)}"

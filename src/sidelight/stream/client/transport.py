@@ -14,6 +14,8 @@ from sidelight import __version__
 from sidelight.errors import SidelightError
 
 CONNECT_TIMEOUT_S = 5.0
+ENCODINGS = "gzip, deflate, br, zstd"
+"""What browsers offer. The vendors' clients offer the first two at least."""
 
 
 class Overdue(SidelightError):
@@ -72,15 +74,16 @@ class Transport:
             trust_env=False,
             timeout=httpx.Timeout(timeout_s, connect=min(timeout_s, CONNECT_TIMEOUT_S)),
             limits=httpx.Limits(max_keepalive_connections=0),
-            headers={"accept-encoding": "identity", "user-agent": f"sidelight/{__version__}"},
+            headers={"accept-encoding": ENCODINGS, "user-agent": f"sidelight/{__version__}"},
         )
 
     @contextlib.contextmanager
-    def exchange(self, url: str, key: str | None, body: bytes | None) -> Iterator[Exchange]:
+    def exchange(
+        self, url: str, query: str, headers: Mapping[str, str], body: bytes | None
+    ) -> Iterator[Exchange]:
         """POST `body`, or GET when there is none."""
-        headers = {} if key is None else {"authorization": f"Bearer {key}"}
         if body is not None:
-            headers["content-type"] = "application/json"
+            headers = {"content-type": "application/json", **headers}
         exchange = Exchange(self._clock)
         watchdog = threading.Timer(self._timeout_s, exchange.expire)
         watchdog.daemon = True
@@ -89,7 +92,7 @@ class Transport:
         try:
             with self._client.stream(
                 "GET" if body is None else "POST",
-                url,
+                f"{url}?{query}" if query else url,
                 content=body,
                 headers=headers,
                 extensions={"trace": exchange.on_trace},

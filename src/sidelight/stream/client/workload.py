@@ -13,13 +13,7 @@ class Cost(NamedTuple):
     """The most that a check can use, retries apart."""
 
     requests: int
-    prompt_tokens: int = 0
     answer_tokens: int = 0
-
-    def within(self, requests: int) -> "Cost":
-        """An estimate for a run that is stopped at `requests`."""
-        share = min(1.0, requests / self.requests)
-        return Cost(*(round(share * amount) for amount in self))
 
 
 @dataclass(frozen=True)
@@ -30,11 +24,16 @@ class Workload:
     """The writes that `token-length` wants."""
     max_samples: int = 64
     """The most for one comparison of two classes; 16 often decide it."""
-    prefix_cost_s: float = 0.1
+    prefix_cost_s: float = 0.04
     """How long the server should need for the prefix whose caching is tested."""
-    cache_details: bool = True
-    """Whether to also test caching within a key, and `cache_salt`."""
+    is_exhaustive: bool = True
+    """Whether to go on after a leak, for the other surfaces and for `cache_salt`."""
+    prompt_tokens: int = 10_000_000
+    """The budget, where the user gives none."""
+    patience_s: float = 30.0
+    """The longest that a search for replicas may take at a size where it is optional."""
     primes: int = 1
+    """The fewest times that a prompt is sent before it counts as cached."""
     natural_tokens: int = 256
     """The limit on answers that should end by themselves."""
     topics: Mapping[str, Sequence[str]] = field(default_factory=lambda: prompts.TOPICS)
@@ -48,8 +47,9 @@ WORKLOADS: dict[Effort, Workload] = {
         name="quick",
         answer_tokens=12,
         length_samples=70,
-        prefix_cost_s=0.04,
-        cache_details=False,
+        is_exhaustive=False,
+        prompt_tokens=3_000_000,
+        patience_s=10.0,
         natural_tokens=64,
         identify_rounds=3,
     ),
@@ -59,7 +59,9 @@ WORKLOADS: dict[Effort, Workload] = {
         answer_tokens=128,
         length_samples=1000,
         max_samples=256,
-        prefix_cost_s=0.4,
+        prefix_cost_s=0.2,
+        prompt_tokens=40_000_000,
+        patience_s=600.0,
         natural_tokens=512,
         identify_rounds=12,
     ),

@@ -12,7 +12,7 @@ import numpy as np
 
 from sidelight.engines import ENGINES
 from sidelight.errors import SidelightError
-from sidelight.stream.client.endpoint import Api, Endpoint, Rejected, Tenant
+from sidelight.stream.client.endpoint import Endpoint, Rejected
 from sidelight.stream.oracle.routes import ALPHABET, CANARY_TOKENS, Frame, Route, junk, lines
 from sidelight.stream.records import Reply
 
@@ -20,7 +20,7 @@ Spans = list[tuple[float, float]]
 """The start and end of each wait that a right guess shortens, in seconds since the request."""
 
 _DIALECTS = list(dict.fromkeys(e.force_output for e in ENGINES.values() if e.force_output))
-_APIS: tuple[Api, ...] = ("completions", "chat")
+_APIS = ("completions", "chat")
 _PACING_LETTERS = (32, 128, 512)
 SET_UP_REQUESTS = len(_DIALECTS) * len(_APIS) + len(_PACING_LETTERS)
 _PROMPT = "Continue."
@@ -52,7 +52,7 @@ class Prober:
     def __init__(self, endpoint: Endpoint, rng: np.random.Generator) -> None:
         self._endpoint = endpoint
         self._rng = rng
-        self._tenant: Tenant = "other" if endpoint.has_other_key else "first"
+        self._tenant = endpoint.observer
         self._api, self._force = self._find_dialect()
 
     def preamble_letters(self) -> int:
@@ -127,7 +127,7 @@ class Prober:
         )
         return [(0.0, reply.first_token_s)]
 
-    def _find_dialect(self) -> tuple[Api, Callable[[str], dict[str, Any]] | None]:
+    def _find_dialect(self) -> tuple[str, Callable[[str], dict[str, Any]] | None]:
         text = lines(self._canary())
         for api in _APIS:
             for force in _DIALECTS:

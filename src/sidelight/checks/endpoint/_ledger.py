@@ -1,0 +1,62 @@
+"""Where an endpoint check has looked, noted as it goes."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from sidelight.errors import SidelightError
+from sidelight.findings import Coverage, NotProbed
+from sidelight.stream.client.endpoint import Dropped, Endpoint, Rejected
+from sidelight.stream.client.replies import Unreadable
+
+LEAK_CAME_FIRST = "a leak was found first: audit again once it is closed"
+IN_CAPTURES = Coverage(
+    probed=["the answers in the capture"],
+    not_probed=[NotProbed(what="other routes, encodings and prompts", why="a capture cannot ask")],
+)
+_NOT_THE_REQUESTS_FAULT = (408, 429, 503, 529)
+
+
+class Ledger:
+    def __init__(self, endpoint: Endpoint) -> None:
+        self.probed: list[str] = []
+        self._whys = dict(endpoint.unserved)
+
+    def add(self, what: str) -> None:
+        self._whys.pop(what, None)
+        if what not in self.probed:
+            self.probed.append(what)
+
+    def skip(self, what: str, why: str) -> None:
+        if what not in self.probed:
+            self._whys[what] = why
+
+    @contextmanager
+    def unless_refused(self, what: str) -> Iterator[None]:
+        """For a kind of request that a server need not take."""
+        try:
+            yield
+        except (Rejected, Dropped, Unreadable) as error:
+            if isinstance(error, Rejected) and error.status in _NOT_THE_REQUESTS_FAULT:
+                raise
+            self.skip(what, str(error))
+
+    @contextmanager
+    def keeping(self, found: object) -> Iterator[None]:
+        """Once `found` is true there is a leak to report, and no later failure may lose it."""
+        try:
+            yield
+        except SidelightError as error:
+            if not found:
+                raise
+            self.skip("the rest", str(error))
+
+    @property
+    def coverage(self) -> Coverage:
+        whys = dict.fromkeys(self._whys.values())
+        return Coverage(
+            probed=self.probed,
+            not_probed=[
+                NotProbed(what=", ".join(w for w, own in self._whys.items() if own == why), why=why)
+                for why in whys
+            ],
+        )

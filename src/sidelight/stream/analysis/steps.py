@@ -1,0 +1,202 @@
+"""Live answers as the steps that the wire shows, and whether a drafter or a buffer made them.
+
+A buffer holds tokens back, so a long run costs as much time as its tokens would have. A buffer on
+a timer is the exception: its runs all take one tick, as accepted drafts do. But a short run there
+is soon made up for by a long one, and a rejected draft never is.
+"""
+
+import math
+import re
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sidelight.stats.rank_sum import Block, rank_sum
+from sidelight.stream.analysis.bursts import step_starts
+from sidelight.stream.records import Reply
+
+Cause = Literal["nothing bunches", "a buffer", "drafts", "unknown"]
+
+_TWO_WORDS = re.compile(r"\w\W*\s\W*\w")
+_PIECE = re.compile(r"\w+|[^\w\s]+")
+_SIZES_TELL = 0.4
+_FEW = 0.04
+_FEWEST_STEPS = 5
+_SHORTEST_PAUSE_S = 0.0015
+_SAVES_TIME, _COSTS_TIME = 0.8, 0.88
+_MADE_UP, _NEVER_MADE_UP = 0.45, 0.7
+
+
+@dataclass(frozen=True)
+class Steps:
+    """One answer."""
+
+    runs: NDArray[np.intp]
+    """The tokens that the wire shows in each step."""
+    arrivals_s: NDArray[np.float64]
+    tokens: int
+    """How many there really were."""
+    is_counted: bool
+    """Whether `tokens` is the server's own count, and no estimate."""
+    miscount: float
+    """The share of steps whose run is estimated too short."""
+    letters: NDArray[np.intp]
+    """In each step, which only the client sees."""
+
+    @property
+    def acceptance(self) -> float:
+        """The share of the answer that the wire shows to have come without a step of its own."""
+        shown = self.runs.sum() + self.miscount * len(self.runs)
+        return float((shown - len(self.runs)) / (shown - 1)) if shown > 1 else 0.0
+
+    @property
+    def token_s(self) -> float:
+        """0 where the steps are too few to time."""
+        later = self.tokens * self.letters[1:-1].sum() / max(1, self.letters.sum())
+        return float(self._inner_s / later) if later else 0.0
+
+    @property
+    def shown_rate(self) -> float:
+        return float(self.runs[1:-1].sum() / self._inner_s) if self._inner_s else 0.0
+
+    @property
+    def _inner_s(self) -> float:
+        """Without the last step, in which a buffer gives up whatever it holds."""
+        return float(np.ptp(self.arrivals_s[:-1])) if len(self.runs) >= _FEWEST_STEPS else 0.0
+
+
+def steps_of(replies: Sequence[Reply], limit: int) -> list[Steps]:
+    """A run sent in one write shows only through its size, so it counts only where sizes tell."""
+    merged = any(_TWO_WORDS.search(t) for r in replies for c in r.chunks for t in c.texts)
+    writes = [_writes(reply, merged) for reply in replies]
+    centred = np.concatenate([each[:, 1:3] - each[:, 1:3].mean(0) for each in writes])
+    tell = centred.std(0).all() and np.corrcoef(centred.T)[0, 1] > _SIZES_TELL
+    found = []
+    for reply, each in zip(replies, writes, strict=True):
+        times, (pieces, letters) = each[:, 0], each[:, 2:].astype(np.intp).T
+        stated = reply.usage("completion_tokens") or limit * (reply.finish_reason == "length")
+        tokens = stated or sum(_pieces(chunk.texts, merged) for chunk in reply.chunks)
+        starts = step_starts(np.diff(times, prepend=0.0))
+        shown = np.maximum(pieces, 1) if tell else np.ones_like(pieces)
+        runs = np.add.reduceat(shown, starts)
+        # Words and marks undercount tokens, and by more in some texts.
+        missing = max(0, tokens - int(shown.sum())) if tell and merged else 0
+        letters = np.add.reduceat(letters, starts)
+        found.append(Steps(runs, times[starts], tokens, bool(stated), missing / len(runs), letters))
+    return found
+
+
+def _writes(reply: Reply, merged: bool) -> NDArray[np.float64]:
+    """The time, size, tokens and letters of each, from first text to last, filler frames too."""
+    rows = [
+        (each.last.at_s, each.size, _pieces(each.last.texts, merged), len(each.last.text))
+        for each in reply.deliveries
+    ] or [(0.0, 0, 0, 0)]
+    if len({row[1] for row in rows}) == 1:
+        first_s, size, last_s = *rows[0][:2], rows[-1][0]
+        fillers = (c for c in reply.chunks if c.size == size and not c.texts)
+        rows += [(c.at_s, size, 0, 0) for c in fillers if first_s < c.at_s < last_s]
+    return np.array(sorted(rows, key=lambda row: row[0]), np.float64)
+
+
+def _pieces(texts: Sequence[str], merged: bool) -> int:
+    return max(len(texts), len(_PIECE.findall("".join(texts))) * merged)
+
+
+@dataclass(frozen=True)
+class Runs:
+    """What the runs within answers say, whatever the prompts were."""
+
+    share: float
+    """Of the steps that hold more than one token."""
+    p_value: float = 1.0
+    """For those taking less time a token than single tokens do."""
+    time_ratio: float | None = None
+    """A token's time in such a step, over a single token's."""
+    persistence: tuple[float, float] | None = None
+    """How much of a long run's lead remains ten steps on, with its standard error."""
+    is_fixed: bool = False
+    """Whether the runs are too even or too quick for a drafter's, or are not runs of tokens."""
+
+    def cause(self, alpha: float) -> Cause:
+        if self.share < _FEW:
+            return "nothing bunches"
+        if self.is_fixed or self.time_ratio is None or self.time_ratio > _COSTS_TIME:
+            return "a buffer"
+        if self.persistence is None:
+            return "unknown"
+        kept, error = self.persistence
+        if self.p_value <= alpha and self.time_ratio < _SAVES_TIME and kept - 3 * error > _MADE_UP:
+            return "drafts"
+        return "a buffer" if kept + 2.5 * error < _NEVER_MADE_UP else "unknown"
+
+
+def runs_in(answers: Sequence[Steps]) -> Runs:
+    answers = [answer for answer in answers if len(answer.runs) >= _FEWEST_STEPS]
+    if not answers:
+        return Runs(1.0, is_fixed=True)
+    runs = np.concatenate([answer.runs[1:-1] for answer in answers])
+    pause_s = np.median(np.concatenate([np.diff(answer.arrivals_s) for answer in answers]))
+    share = float(np.mean(runs > 1))
+    hidden = statistics.median(answer.tokens / answer.runs.sum() for answer in answers) > 1.5
+    if hidden or 1 - share < _FEW or pause_s < _SHORTEST_PAUSE_S or _come_by_count(answers):
+        return Runs(share, is_fixed=True)
+    blocks: list[Block] = []
+    ratios = []
+    for answer in answers:
+        own, arrivals_s = answer.runs, answer.arrivals_s
+        # Both neighbouring gaps count, since a queue shifts time from one to the other.
+        token_s = (arrivals_s[2:] - arrivals_s[:-2]) / (own[1:-1] + own[2:])
+        single = own[1:-1] == 1
+        if single.any() and not single.all():
+            blocks.append((token_s[::2], single[::2]))  # so that no two times share a gap
+            ratios.append(float(_geometric(token_s[~single]) / _geometric(token_s[single])))
+    if not ratios:
+        return Runs(share)
+    return Runs(share, rank_sum(blocks).higher, statistics.median(ratios), _persistence(answers))
+
+
+def _geometric(values: NDArray[np.float64]) -> float:
+    return float(np.exp(np.log(np.maximum(values, 1e-9)).mean()))
+
+
+def _come_by_count(answers: Sequence[Steps]) -> bool:
+    """Whether every step holds the same number of tokens, though its words may not show it."""
+    each = round(statistics.median(answer.tokens / len(answer.runs) for answer in answers))
+    exact = [len(a.runs) == math.ceil(a.tokens / each) for a in answers] if each > 1 else [False]
+    return statistics.mean(exact) >= 0.6
+
+
+def _persistence(answers: Sequence[Steps]) -> tuple[float, float] | None:
+    """The tokens gained on the clock over a window, against what independent runs would gain."""
+    gained, possible = [], []
+    for answer in answers:
+        runs, gaps_s = answer.runs[1:-1].astype(np.float64), np.diff(answer.arrivals_s)[:-1]
+        # A stall would pass for rejected drafts.
+        usual = gaps_s < 1.75 * np.median(gaps_s) * np.maximum(1, runs / np.median(runs))
+        runs, gaps_s = runs[usual], gaps_s[usual]
+        if (width := min(10, len(runs) // 3)) >= 3 and np.ptp(runs):
+            window = np.ones(width)
+            excess = np.convolve(runs - gaps_s * runs.sum() / gaps_s.sum(), window, "valid")
+            lead = np.convolve(runs - runs.mean(), window, "valid")
+            variance = float(np.mean(excess * lead)) / width / (1 - width / len(runs))
+            miscount = min(answer.miscount, 0.5)
+            gained.append(variance - miscount * (1 - miscount))
+            possible.append(float(runs.var(ddof=1)))
+    if len(gained) < 8:
+        return None
+    kept = sum(gained) / sum(possible)
+    residuals = np.array(gained) - kept * np.array(possible)
+    return kept, float(np.sqrt(np.sum(residuals**2)) / sum(possible))
+
+
+def repeats_itself(prompt: str, answer: str) -> bool:
+    """Whether prompt lookup would have had something to draft."""
+    words, start = f"{prompt} {answer}".split(), len(prompt.split())
+    triples = list(zip(words, words[1:], words[2:], strict=False))
+    known = [triple in triples[:index] for index, triple in enumerate(triples) if index >= start]
+    return sum(known) >= max(2, len(known) / 3)

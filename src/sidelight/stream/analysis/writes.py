@@ -1,0 +1,64 @@
+"""The writes of some answers, in groups within which their sizes can be compared."""
+
+import json
+from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
+
+from sidelight.protocols.api import Kind
+from sidelight.stream.records import Delivery, Reply
+
+_FEW = 5
+_RANKED: tuple[Kind, ...] = ("tool calls", "text", "reasoning")
+
+
+class Write(NamedTuple):
+    sizes: tuple[int, ...]
+    """In all; and, since an event may come in parts, the first part, the last, and their number."""
+    text: str
+    events: int
+    answer: int
+    place: Hashable = None
+    """Set where it is unlike its neighbours, and like the writes at its place in other answers."""
+
+    @property
+    def group(self) -> Hashable:
+        """Two padded events in one write are no sign of longer tokens, nor is a longer id."""
+        return self.answer if self.place is None else self.place, self.events
+
+    @property
+    def length(self) -> int:
+        return escaped_length(self.text)
+
+
+def escaped_length(text: str) -> int:
+    """Bytes inside a JSON string: a line break or a quote takes two."""
+    return len(json.dumps(text, ensure_ascii=False).encode(errors="replace")) - 2
+
+
+def writes_of(replies: Sequence[Reply], kind: Kind) -> list[Write]:
+    return [write for index, reply in enumerate(replies) for write in _in(reply, index, kind)]
+
+
+def _in(reply: Reply, answer: int, kind: Kind) -> Iterator[Write]:
+    own = [each for each in reply.deliveries if _kind(each) == kind]
+    for index, each in enumerate(own):
+        sizes = (each.size, each.parts[0].size, each.last.size, len(each.parts))
+        if len({part.size for part in each.parts}) == 1:
+            sizes = (each.size, each.last.size, each.last.size, each.size // max(1, each.last.size))
+        # The first may carry a role or a name, and the last the ending.
+        ending = index == len(own) - 1 and (reply.finish_reason or "ended")
+        is_apart = index == 0 or ending or len(own) < _FEW
+        place = (index * (not ending), ending, each.last.kinds) if is_apart else None
+        yield Write(sizes, each.last.text, each.last.events, answer, place)
+    if len(frames := {each.size for each in own}) == 1:
+        # Filler frames of the same size show that even no text at all looks the same.
+        fillers = sum(chunk.size in frames and not chunk.events for chunk in reply.chunks)
+        fillers -= sum(len(each.parts) - 1 for each in reply.deliveries)
+        size = own[0].size
+        yield from (
+            [Write((size, size, size, 1), "", 1, answer)] * fillers * (len(own[0].parts) == 1)
+        )
+
+
+def _kind(delivery: Delivery) -> Kind:
+    return next(kind for kind in _RANKED if kind in delivery.last.kinds)

@@ -1,0 +1,64 @@
+"""Whether a probe's prompt, cached under one key, answers sooner under the other."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from sidelight.stats import MinEffect, Plan
+from sidelight.stats.live import is_larger
+from sidelight.stats.one_sided import OneSided
+from sidelight.stream.cache.ladder import MIN_SAVING_S
+from sidelight.stream.cache.probe import Probe, Round
+from sidelight.stream.cache.search import Search
+
+
+@dataclass(frozen=True)
+class Outcome:
+    probe: Probe
+    rounds: list[Round]
+    own_hits: int
+    detectable_s: float
+    comparison: OneSided | None = None
+    """None where a glance saw nothing to test."""
+
+    @property
+    def verdict(self) -> Literal["leak", "clear", "inconclusive"]:
+        return self.comparison.verdict if self.comparison else "clear"
+
+    @property
+    def own_saving_s(self) -> float:
+        return float(np.median([each.first_s - each.own_s for each in self.rounds]))
+
+    @property
+    def hits_for_own_key(self) -> bool:
+        return self.own_hits >= 0.7 * len(self.rounds)
+
+
+def glance(search: Search, probe: Probe, rounds: int = 2) -> tuple[Outcome, bool]:
+    """A few rounds, and whether the other key seems to hit in them. That proves no leak."""
+    taken: list[Round] = []
+    hits = 0
+    while len(taken) < rounds + 2 * hits and hits < 2:
+        taken.append(each := probe.round())
+        lag_s = 0.0 if probe.other_tenant else search.ladder.other_lag_s
+        hits += search.is_hit(each.first_s, each.other_s - lag_s)
+    margin_s = search.ladder.margin_s(float(np.median([each.first_s for each in taken])))
+    return Outcome(probe, taken, _own_hits(search, taken), margin_s), hits >= 2
+
+
+def compare(search: Search, probe: Probe, saving_s: float, plan: Plan, samples: int) -> Outcome:
+    """Hits against misses in random order, able to see half of `saving_s`."""
+    taken: list[Round] = []
+
+    def other_s(miss: bool) -> float:
+        taken.append(probe.round(same=not miss))
+        return taken[-1].other_s
+
+    plan = plan.or_min_effect(MinEffect(max(MIN_SAVING_S, saving_s / 2)))
+    found = is_larger(other_s, plan=plan, max_samples=samples, rng=probe.rng)
+    return Outcome(probe, taken, _own_hits(search, taken), found.detectable, found)
+
+
+def _own_hits(search: Search, rounds: list[Round]) -> int:
+    return sum(search.is_hit(each.first_s, each.own_s) for each in rounds)
