@@ -22,6 +22,11 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from functools import partial
 from pathlib import Path
 
+from sidelight.checks.endpoint.audit import audit_endpoint
+from sidelight.errors import SidelightError
+from sidelight.stats import Plan
+from sidelight.stream.client.budget import Budget
+from sidelight.stream.client.endpoint import Endpoint
 from testbed.deployments import (
     CHECKS,
     KEYS,
@@ -48,14 +53,8 @@ class AuditFailed(Exception):
     """The audit gave no result."""
 
 
-def audit_virtually(deployment: Deployment, clock: VirtualClock) -> list[dict]:
-    from sidelight.checks.endpoint.audit import audit_endpoint
-    from sidelight.errors import SidelightError
-    from sidelight.stats import Plan
-    from sidelight.stream.client.budget import Budget
-    from sidelight.stream.client.endpoint import Endpoint
-
-    endpoint = Endpoint(
+def virtual_endpoint(deployment: Deployment, clock: VirtualClock) -> Endpoint:
+    return Endpoint(
         "http://127.0.0.1:1",
         key=KEYS[0],
         other_key=KEYS[1],
@@ -63,6 +62,10 @@ def audit_virtually(deployment: Deployment, clock: VirtualClock) -> list[dict]:
         transport=virtual_transport(deployment, clock),
         clock=clock,
     )
+
+
+def audit_virtually(deployment: Deployment, clock: VirtualClock) -> list[dict]:
+    endpoint = virtual_endpoint(deployment, clock)
     try:
         result = audit_endpoint(endpoint, Plan(seed=deployment.seed), every_api=True)
     except SidelightError as error:

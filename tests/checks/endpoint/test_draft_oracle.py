@@ -50,6 +50,7 @@ class SimulatedEndpoint:
         **decoder_options,
     ):
         vars(self).update(locals())
+        self.observer = "other" if has_other_key else "first"
         self.budget = Budget(max_requests, sleep=lambda seconds: None)
         self.rng, self.pool, self.cache = np.random.default_rng(seed), NgramPool(), {}
 

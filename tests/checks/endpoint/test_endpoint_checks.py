@@ -8,7 +8,9 @@ from sidelight.checks.endpoint.audit import audit_endpoint, worst_case
 from sidelight.stats import Plan
 from sidelight.stream.client import prompts
 from sidelight.stream.client.workload import WORKLOADS, Workload
+from testbed.deployments import Engine
 from testbed.mock_engine import MockEngine, by_topic, plain, sealed, stream, virtual
+from tests.checks.endpoint.deployed import audit
 
 TOPICS = {
     "health": [f"Ask a doctor about {word}" for word in prompts.WORDS],
@@ -91,7 +93,11 @@ def test_a_buffer_is_not_taken_for_speculation(buffering, merged):
 def test_answers_too_short_for_a_run_are_not_called_clear():
     engine = MockEngine(speculation="by prompt", tokens_for=lambda _: 1)
     assert finding("speculation-bursts", engine).verdict == "inconclusive"
-    assert finding("token-length", engine).verdict == "inconclusive"
+    assert finding("token-length", sealed(tokens_for=lambda _: 0)).verdict == "inconclusive"
+
+
+def test_the_size_of_a_one_token_answer_gives_its_length():
+    assert finding("token-length", MockEngine(tokens_for=lambda _: 1)).verdict == "leak"
 
 
 def test_a_server_that_refuses_high_temperatures_is_still_tested():
@@ -127,7 +133,7 @@ def test_a_cache_for_each_key_is_information_and_no_leak():
     assert (found.verdict, found.details["within_key"]["result"]) == ("clear", "hits")
 
 
-def test_a_cache_that_a_request_can_turn_back_on_earns_a_warning():
+def test_a_cache_that_a_request_can_turn_back_on_is_a_leak():
     engine = MockEngine(cache="shared", owned_by="llamacpp")
 
     def off_by_default(path, key, body):
@@ -137,15 +143,14 @@ def test_a_cache_that_a_request_can_turn_back_on_earns_a_warning():
         return MockEngine(owned_by="llamacpp")(path, key, body)
 
     result = audit_endpoint(virtual(off_by_default), Plan(seed=0), ["prompt-cache"])
-    assert verdicts(result) == {"prompt-cache": "clear"}
-    assert "cache_prompt: true" in result.warnings[0]
+    assert verdicts(result) == {"prompt-cache": "leak"}
     assert "cache_prompt: true" in result.findings[0].summary
 
 
-def test_a_prefix_that_costs_nothing_is_clear_only_with_a_warning():
-    result = audit_endpoint(virtual(MockEngine(word_s=0)), Plan(seed=0), ["prompt-cache"], "quick")
-    assert "did not delay the first token" in result.findings[0].summary
-    assert "nothing to save" in result.warnings[0]
+def test_a_prefix_that_costs_nothing_is_clear_only_at_the_longest_length():
+    found = finding("prompt-cache", MockEngine(word_s=0), "quick")
+    assert (found.verdict, found.details["longest_words"]) == ("clear", 32_000)
+    assert "nothing to save" in found.summary
 
 
 @pytest.mark.parametrize(
@@ -176,7 +181,9 @@ def test_a_route_that_gives_no_answer_is_not_passed_off_as_quiet():
 
     found = finding("counters", dropping)
     assert found.details["routes_unread"] == ["/metrics"]
-    assert "`/metrics` gave no answer" in found.summary
+    assert ("/metrics", "gave no answer to read") in [
+        (n.what, n.why) for n in found.coverage.not_probed
+    ]
 
 
 def test_with_one_key_a_cache_is_neither_a_leak_nor_clear():
@@ -190,13 +197,9 @@ def test_a_server_that_wants_no_key_shares_its_cache_with_every_client():
     assert finding("prompt-cache", engine, key=None, other_key=None).verdict == "leak"
 
 
-def test_more_primes_find_a_cache_behind_many_replicas():
-    def verdict(primes):
-        workload = Workload(primes=primes, cache_details=False)
-        return finding("prompt-cache", MockEngine(cache="shared", replicas=12), workload).verdict
-
-    assert verdict(1) != "leak"
-    assert verdict(25) == "leak"
+def test_more_primes_find_a_cache_behind_more_replicas_than_are_searched_for():
+    engine = Engine(prefix_cache="shared", replicas=24)
+    assert audit(engine, "prompt-cache", workload=Workload(primes=24)).verdict == "leak"
 
 
 def test_noise_above_the_saving_is_inconclusive_and_not_clear():
@@ -238,7 +241,7 @@ def test_topic_shows_through_padding_when_answer_lengths_differ(tokens_for, leak
     ("owned_by", "flag", "untested"),
     [
         ("llamacpp", "--no-cache-prompt", False),
-        ("vllm", "--no-enable-prefix-caching", True),
+        ("vllm", "--no-enable-prefix-caching", False),
         ("sglang", "--disable-radix-cache", True),
         ("library", "one Ollama for each tenant", False),
         ("nobody", "sidelight proxy", False),

@@ -73,7 +73,7 @@ def test_a_host_that_is_not_loopback_must_be_claimed(host):
     assert host in address_of(f"http://{host}", i_own_this=True).base
 
 
-@pytest.mark.parametrize("url", ["http://me:hush@localhost", "http://localhost/?key=hush"])
+@pytest.mark.parametrize("url", ["http://me:hush@localhost", "http://localhost/?key=hush#"])
 def test_a_secret_in_the_url_is_refused_and_not_repeated(url):
     with pytest.raises(SidelightError) as refusal:
         address_of(url)
@@ -130,7 +130,7 @@ def test_a_refused_key_names_its_flag_and_is_never_shown():
 
 def test_a_server_with_no_chat_route_is_asked_for_completions():
     endpoint = virtual(MockEngine(routes=("/v1/completions",)))
-    greet(endpoint, either_api=True)
+    greet(endpoint, every_api=True)
     assert (endpoint.api, endpoint.model) == ("completions", "mock")
 
 

@@ -1,6 +1,6 @@
 """token-length: do sizes on the wire follow token lengths?"""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -78,61 +78,70 @@ def cost(workload: Workload) -> Cost:
 
 def run(endpoint: Endpoint, plan: Plan, workload: Workload) -> Finding:
     """On every surface, compare the size of each write with the text that is in it."""
-    ledger, rng = Ledger(endpoint), plan.rng(CHECK.name)
-    seen: list[_Seen] = []
-    leaks: list[_Seen] = []
-    for api in endpoint.surfaces:
-        ledger.skip(f"{api} text", LEAK_CAME_FIRST)
-    with ledger.keeping(leaks):
-        for each in _every_output(endpoint, plan, workload, ledger, rng):
-            seen.append(each)
-            leaks += [each] * (each.verdict == "leak")
-            ledger.add(each.name)
-            if encoding := _encoding(each.replies):
-                ledger.add(endpoint.redacted(encoding))
-            if leaks and not workload.is_exhaustive:
+    audit = _Audit(endpoint, plan, workload)
+    with audit.ledger.keeping(audit.leaks):
+        for api in endpoint.surfaces:
+            if audit.leaks and not workload.is_exhaustive:
                 break
-    if not any(_encoding(each.replies) for each in seen):
-        ledger.add(f"{ENCODINGS} offered, and none used")
-    ledger.skip("the size of a whole answer", "the topic check measures what it gives away")
-    undecided = [each for each in seen if each.verdict == "inconclusive"]
-    return _finding((leaks or undecided or seen)[0], seen, ledger, rng)
+            audit.probe(api)
+    if not any(_encoding(each.replies) for each in audit.seen):
+        audit.ledger.add(f"{ENCODINGS} offered, and none used")
+    audit.ledger.skip("the size of a whole answer", "the topic check measures what it gives away")
+    undecided = [each for each in audit.seen if each.verdict == "inconclusive"]
+    return _finding(
+        (audit.leaks or undecided or audit.seen)[0], audit.seen, audit.ledger, audit.rng
+    )
 
 
-def _every_output(
-    endpoint: Endpoint, plan: Plan, workload: Workload, ledger: Ledger, rng: np.random.Generator
-) -> Iterator[_Seen]:
-    """The first surface's text has half of alpha, and the most samples."""
-    main = plan.share(2 * len(_LOOKS))
-    rest = main.share(3 * len(endpoint.surfaces))
-    for api in endpoint.surfaces:
-        plain = Output(endpoint, api, rng, _answer_tokens(workload))
-        is_main = api == endpoint.api
-        text = _sampled(plain, "text", main if is_main else rest, workload.length_samples * is_main)
-        yield text
+class _Audit:
+    def __init__(self, endpoint: Endpoint, plan: Plan, workload: Workload) -> None:
+        self._endpoint, self._workload = endpoint, workload
+        # The first surface's text has half of alpha.
+        self._main = plan.share(2 * len(_LOOKS))
+        self._rest = self._main.share(3 * len(endpoint.surfaces))
+        self.ledger, self.rng = Ledger(endpoint), plan.rng(CHECK.name)
+        self.seen: list[_Seen] = []
+        self.leaks: list[_Seen] = []
+        for api in endpoint.surfaces:
+            self.ledger.skip(f"{api} text", LEAK_CAME_FIRST)
+
+    def probe(self, api: str) -> None:
+        plain = Output(self._endpoint, api, self.rng, _answer_tokens(self._workload))
+        self._sample(f"{api} text", plain, "text")
         for kind in (kind for kind in _OTHER_KINDS if kind in APIS[api].requests_for):
-            with ledger.unless_refused(name := f"{api} {kind}"):
-                if output := plain.of_kind(kind):
-                    other = _sampled(output, kind, rest, 0)
-                    if other.verdict != "inconclusive" or len(other.replies) == _LOOKS[-1]:
-                        yield other
-                    ledger.skip(name, "sent in too few writes to show single tokens")
+            with self.ledger.unless_refused(name := f"{api} {kind}"):
+                if self.leaks and not self._workload.is_exhaustive:
+                    self.ledger.skip(name, LEAK_CAME_FIRST)
+                elif output := plain.of_kind(kind):
+                    self._sample(name, output, kind)
                 else:
-                    ledger.skip(name, "the model produced none")
-        if is_main and _encoding(text.replies):
+                    self.ledger.skip(name, "the model produced none")
+        if api == self._endpoint.api and _encoding(plain.replies):
+            self.ledger.add(self._endpoint.redacted(_encoding(plain.replies)))
             bare = replace(plain, headers={"accept-encoding": "identity"}, replies=[])
-            yield replace(_sampled(bare, "text", rest, 0), name=f"{api} text, uncompressed")
+            self._sample(f"{api} text, uncompressed", bare, "text")
 
-
-def _sampled(output: Output, kind: Kind, plan: Plan, samples: int) -> _Seen:
-    for answers in _LOOKS:
-        replies = output.answers(answers, kind)
-        writes = writes_of(replies, kind)
-        seen = _Seen(f"{output.api} {kind}", kind, replies, dependence(writes), plan)
-        is_scarce = len(writes) < (1 if kind == "text" else 3 * answers) and answers >= 3
-        if is_scarce or seen.is_settled(samples):
-            break
-    return seen
+    def _sample(self, name: str, output: Output, kind: Kind) -> None:
+        """Once there is a leak to report, only a plain one is looked for elsewhere."""
+        plan, samples = (
+            (self._rest, 0) if self.seen else (self._main, self._workload.length_samples)
+        )
+        for answers in _LOOKS[:2] if self.leaks else _LOOKS:
+            replies = output.answers(answers, kind)
+            writes = writes_of(replies, kind)
+            seen = _Seen(name, kind, replies, found := dependence(writes), plan)
+            is_scarce = len(writes) < (1 if kind == "text" else 3 * answers)
+            no_sign = found.p_value > 0.2 and answers >= (8 if found.varying else 3)
+            if seen.is_settled(samples) or (is_scarce and no_sign):
+                break
+        if seen.verdict != "leak" and self.leaks and not seen.is_settled(samples):
+            self.ledger.skip(name, LEAK_CAME_FIRST)
+        elif seen.verdict == "inconclusive" and kind != "text" and is_scarce and no_sign:
+            self.ledger.skip(name, "sent in too few writes to show single tokens")
+        else:
+            self.ledger.add(name)
+            self.seen.append(seen)
+            self.leaks += [seen] * (seen.verdict == "leak")
 
 
 def _encoding(replies: Sequence[Reply]) -> str:

@@ -1,0 +1,63 @@
+"""Counters under any name, in any place, among harmless numbers. Simulated."""
+
+import pytest
+
+from testbed.deployments import Counter, Engine
+from testbed.deployments.settings import SURFACES
+from tests.checks.endpoint.deployed import audit
+
+CHECK = "counters"
+CACHING = Engine(surfaces=SURFACES, prefix_cache="per key", speculation="lookup")
+LOAD = "endpoint-load-metrics"
+
+
+@pytest.mark.parametrize(
+    "counter",
+    [
+        Counter(name="a.b.c.d.e.f.g.h.i.j.warm"),
+        Counter(place="header", name="x-upstream-units"),
+        Counter(name="meta.tier_b", only_unstreamed=True),
+        Counter(name="meta.tier_b", only_on="messages"),
+        Counter("drafts", name="meta.decode.bonus"),
+        Counter("drafts", "header", "x-upstream-extra", only_unstreamed=True),
+        Counter(name="choices.0.meta_info.n", only_on="chat", switch="return_meta_info"),
+        Counter("drafts", name="usage.spec_n", only_on="chat", switch="return_spec_tokens_details"),
+        Counter("activity", "header", LOAD, switch=f"{LOAD}-format"),
+    ],
+    ids=repr,
+)
+def test_a_counter_is_found_by_what_it_does(counter):
+    found = audit(CACHING, CHECK, counters=(counter,), decoys=True)
+    (name,) = found.details["fields"]
+    assert found.verdict == "leak"
+    assert counter.name.replace(".0", "") in name
+
+
+def test_ollamas_duration_states_a_hit():
+    found = audit(CACHING, CHECK, counters=(Counter(only_on="ollama-chat"),))
+    assert found.details["fields"] == ["prompt_eval_duration"]
+
+
+@pytest.mark.parametrize("prefill", [5000, 10**9], ids=["timed", "untimed"])
+@pytest.mark.parametrize(("sharing", "severity"), [("shared", "high"), ("per key", "low")])
+@pytest.mark.parametrize("name", ["", "meta.tier_b"])
+def test_the_prompt_is_long_enough_and_sent_often_enough(prefill, sharing, severity, name):
+    engine = Engine(
+        prefix_cache=sharing, min_cached_tokens=2048, replicas=4, prefill_tokens_per_s=prefill
+    )
+    found = audit(engine, CHECK, counters=(Counter(name=name),))
+    assert (found.verdict, found.severity) == ("leak", severity)
+
+
+@pytest.mark.parametrize("response_cache", ["off", "per key"])
+@pytest.mark.parametrize("seed", range(3))
+def test_ids_clocks_and_quotas_are_no_counters(seed, response_cache):
+    found = audit(CACHING, CHECK, decoys=True, seed=seed, response_cache=response_cache)
+    assert found.verdict == "clear"
+    assert "messages, unstreamed" in found.coverage.probed
+
+
+def test_a_route_that_moves_only_on_long_hits_is_found():
+    engine = Engine(prefix_cache="per key", min_cached_tokens=1024)
+    found = audit(engine, CHECK, counters=(Counter(place="route", name="/metrics"),))
+    assert list(found.details["routes"]) == ["/metrics"]

@@ -1,0 +1,12 @@
+"""A slice of the scorecard, on its development seeds."""
+
+import pytest
+
+from testbed import scorecard
+from testbed.deployments import CHECKS
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_generated_deployment_gets_the_verdicts_of_its_construction(seed):
+    row = scorecard.run(seed, None)
+    assert {scorecard.outcome(row, check) for check in CHECKS} <= {"found", "true clear"}, row
