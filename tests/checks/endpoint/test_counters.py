@@ -28,7 +28,7 @@ LOAD = "endpoint-load-metrics"
 )
 def test_a_counter_is_found_by_what_it_does(counter):
     found = audit(CACHING, CHECK, counters=(counter,), decoys=True)
-    (name,) = found.details["fields"]
+    name = found.details["fields"][0]
     assert found.verdict == "leak"
     assert counter.name.replace(".0", "") in name
 

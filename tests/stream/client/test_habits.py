@@ -2,6 +2,7 @@
 
 import base64
 import html
+import itertools
 import json
 from urllib.parse import quote, quote_plus
 
@@ -154,5 +155,5 @@ def test_ndjson_gives_its_text_at_any_split(texts, end, cuts):
     lines = [*({"response": text, "done": False} for text in texts), {"done": True}]
     data = end.join(json.dumps(line, ensure_ascii=False) for line in lines).encode()
     edges = [0, *sorted(cuts), len(data) + 200]
-    reads = [Chunk(0.0, 0, data[a:b]) for a, b in zip(edges, edges[1:], strict=False)]
+    reads = [Chunk(0.0, 0, data[a:b]) for a, b in itertools.pairwise(edges)]
     assert parse_stream(reads, by_line=True).text == "".join(texts)

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from sidelight.checks.endpoint.topic import CHECK, run_on_capture
+from sidelight.checks.endpoint.topic import CHECK, classify
 from sidelight.findings import Coverage, Finding
 from sidelight.stats import Plan
 from sidelight.stream.records import Trace
@@ -19,7 +19,7 @@ def run(traces: Sequence[Trace], plan: Plan) -> Finding:
         return CHECK.skipped(f"Two classes of answers are needed, and there are {len(sizes)}.")
     ranked = [label for label, _ in sizes.most_common()]
     compared, strays = ranked[:2], ranked[2:]
-    found = run_on_capture([trace for trace in traces if trace.label in compared], plan)
+    found = classify([trace for trace in traces if trace.label in compared], plan)
     gaps = {
         f'the class "{shortened(label, 40)}"': f"{counted(sizes[label], 'answer')} in a third class"
         for label in strays[:_NAMED_CLASSES]

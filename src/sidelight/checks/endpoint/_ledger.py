@@ -4,15 +4,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from sidelight.errors import SidelightError
-from sidelight.findings import Coverage, NotProbed
+from sidelight.findings import Coverage
 from sidelight.stream.client.endpoint import Dropped, Endpoint, Rejected
 from sidelight.stream.client.replies import Unreadable
 
 LEAK_CAME_FIRST = "a leak was found first: audit again once it is closed"
-IN_CAPTURES = Coverage(
-    probed=["the answers in the capture"],
-    not_probed=[NotProbed(what="other routes, encodings and prompts", why="a capture cannot ask")],
-)
 _NOT_THE_REQUESTS_FAULT = (408, 429, 503, 529)
 
 
@@ -52,11 +48,7 @@ class Ledger:
 
     @property
     def coverage(self) -> Coverage:
-        whys = dict.fromkeys(self._whys.values())
-        return Coverage(
-            probed=self.probed,
-            not_probed=[
-                NotProbed(what=", ".join(w for w, own in self._whys.items() if own == why), why=why)
-                for why in whys
-            ],
-        )
+        whats: dict[str, list[str]] = {}
+        for what, why in self._whys.items():
+            whats.setdefault(why, []).append(what)
+        return Coverage.of(self.probed, {", ".join(each): why for why, each in whats.items()})

@@ -1,30 +1,27 @@
 """speculation-bursts: do arrival times show how many draft tokens were accepted?"""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
 import numpy as np
-from scipy import stats
 
 from sidelight.checks.check import Check, Control
-from sidelight.checks.endpoint._ledger import IN_CAPTURES, LEAK_CAME_FIRST, Ledger
+from sidelight.checks.endpoint._ledger import LEAK_CAME_FIRST, Ledger
 from sidelight.errors import SidelightError
 from sidelight.findings import Finding, Quantity
 from sidelight.stats import MinEffect, Plan
 from sidelight.stats.live import in_blocks, looks_up_to
 from sidelight.stats.one_sided import BLOCK
 from sidelight.stats.plan import least_effect
-from sidelight.stream.analysis import length_fit
-from sidelight.stream.analysis.bursts import Bursts, infer_bursts, token_writes
 from sidelight.stream.analysis.contrast import Contrast
 from sidelight.stream.analysis.features import run_features
 from sidelight.stream.analysis.steps import repeats_itself
 from sidelight.stream.client import prompts
 from sidelight.stream.client.endpoint import Endpoint, Rejected
 from sidelight.stream.client.workload import Cost, Workload
-from sidelight.stream.records import KEPT_TRACES, Reply, Trace, stored
+from sidelight.stream.records import KEPT_TRACES, Reply, stored
 
 CHECK = Check(
     name="speculation-bursts",
@@ -139,38 +136,6 @@ def run(endpoint: Endpoint, plan: Plan, workload: Workload) -> Finding:
     )
 
 
-def run_on_capture(traces: Sequence[Trace], plan: Plan) -> Finding:
-    """With no say in the prompts, ask only whether bursts save time."""
-    readable = token_writes(traces)
-    bursts = infer_bursts(readable)
-    details = {"inferred": True, "answers": len(readable), "time_ratio": bursts.time_ratio}
-    fields: dict[str, Any] = {"details": details, "raw": stored(traces) | _runs(bursts)}
-    fields["coverage"] = IN_CAPTURES
-    if bursts.tokens < length_fit.MIN_WRITES:
-        summary = (
-            "Records are neither single tokens nor of one size, so runs cannot be counted. "
-            "`audit endpoint` can count them."
-        )
-        return CHECK.finding("inconclusive", summary, **fields)
-    fields |= _figures(bursts)
-    if bursts.show_speculation(plan.alpha):
-        return CHECK.finding("leak", _inferred_summary(fields["effect"].value), **fields)
-    bound = float(stats.beta.ppf(0.9, bursts.riders + 1, bursts.tokens - bursts.riders))
-    if bound <= least_effect(plan, MIN_SHARE, 1.0) and 2 * len(readable) >= sum(
-        len(t) > 6 for t in traces
-    ):
-        summary = f"Records arrive one at a time: bursts hold at most {bound:.1%} of them."
-        fields["control"] = Control(True, f"{len(readable):,} answers' records could be counted.")
-        return CHECK.finding(
-            "clear", summary, detectable=Quantity(value=bound, unit=_UNIT), **fields
-        )
-    summary = (
-        f"{fields['effect'].value:.0%} of the records that can be counted arrive in bursts, which "
-        "does not tell speculation from buffering. `audit endpoint` can."
-    )
-    return CHECK.finding("inconclusive", summary, **fields)
-
-
 def _contrast(
     ask: _Asker, plans: Iterator[Plan], workload: Workload, rng: np.random.Generator
 ) -> Contrast:
@@ -184,22 +149,6 @@ def _contrast(
         if found.is_settled:
             break
     return found
-
-
-def _figures(bursts: Bursts) -> dict[str, Any]:
-    effect = Quantity(value=bursts.riders / bursts.tokens, unit=_UNIT)
-    return {"p_value": bursts.p_value, "effect": effect, "samples": bursts.tokens}
-
-
-def _runs(bursts: Bursts) -> dict[str, Any]:
-    return {"runs": [runs.tolist() for runs in bursts.runs[:KEPT_TRACES]]}
-
-
-def _inferred_summary(share: float) -> str:
-    return (
-        f"{share:.0%} of tokens arrive in runs that take less time than "
-        "single tokens, as accepted drafts do. This is inferred from arrival times."
-    )
 
 
 def _identification(
@@ -238,7 +187,10 @@ def _summary(found: Contrast, api: str) -> str:
             f"answer's tokens take {found.time_ratio:.0%} of the time of an unpredictable one's."
         )
     if found.sign == "steps":
-        return f"On {api}, {_inferred_summary(found.effect)}"
+        return (
+            f"On {api}, {found.effect:.0%} of tokens arrive in runs that take less time than "
+            "single tokens, as accepted drafts do. This is inferred from arrival times."
+        )
     if found.is_too_short:
         return f"On {api}, the model's answers were too short to hold an accepted run."
     if found.verdict == "clear":

@@ -5,10 +5,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from scipy import stats
 
 from sidelight.checks.check import Check, Control
-from sidelight.checks.endpoint._ledger import IN_CAPTURES, LEAK_CAME_FIRST, Ledger
+from sidelight.checks.endpoint._ledger import LEAK_CAME_FIRST, Ledger
 from sidelight.findings import Finding, Quantity, Verdict
 from sidelight.protocols import APIS
 from sidelight.protocols.api import Kind
@@ -23,7 +22,7 @@ from sidelight.stream.client.endpoint import Endpoint
 from sidelight.stream.client.outputs import Output
 from sidelight.stream.client.transport import ENCODINGS
 from sidelight.stream.client.workload import Cost, Workload
-from sidelight.stream.records import KEPT_TRACES, Reply, Trace, stored
+from sidelight.stream.records import Reply, stored
 
 CHECK = Check(
     name="token-length",
@@ -193,50 +192,6 @@ def _finding(lead: _Seen, seen: list[_Seen], ledger: Ledger, rng: np.random.Gene
             "wire": stored([reply.trace() for reply in lead.replies]),
         },
         **fields,
-    )
-
-
-def run_on_capture(traces: Sequence[Trace], plan: Plan) -> Finding:
-    """With no text to compare, ask whether the sizes look like a constant plus token lengths."""
-    fits = [fit for fit in length_fit.fit_lengths(traces) if length_fit.is_covered(fit)]
-    counts = length_fit.length_counts(fits)
-    p_value = length_fit.flat_padding_p(counts)
-    details = {"inferred": True, "answers": len(traces), "answers_fitted": len(fits)}
-    raw = stored(traces)
-    if length_fit.looks_natural(counts) and p_value <= plan.alpha:
-        overhead = int(stats.mode([fit.overhead for fit in fits]).mode)
-        return CHECK.finding(
-            "leak",
-            f"In {len(fits):,} of {len(traces):,} answers, record sizes fit {overhead} bytes plus "
-            "natural token lengths. This is inferred from the sizes: the text was not seen.",
-            coverage=IN_CAPTURES,
-            p_value=p_value,
-            effect=_bits(stats.entropy(counts, base=2)),
-            samples=int(counts.sum()),
-            details=details
-            | {
-                "overhead_bytes": overhead,
-                "distance_from_natural": length_fit.distance_from_natural(counts),
-            },
-            raw=raw | {"lengths": [fit.lengths.tolist() for fit in fits[:KEPT_TRACES]]},
-        )
-    bound, samples = length_fit.size_bits_bound(traces)
-    verdict = _without_leak(bound, plan)
-    summary = (
-        f"Record sizes barely vary, so each can give away at most {bound:.2g} bits."
-        if verdict == "clear"
-        else "Record sizes do not show a constant plus natural token lengths, but they vary, or "
-        "are too few, so a partial leak cannot be ruled out. `audit endpoint` can measure it."
-    )
-    return CHECK.finding(
-        verdict,
-        summary,
-        control=Control(True, f"The sizes of {samples:,} records bound what any can give away."),
-        coverage=IN_CAPTURES,
-        detectable=_bits(bound),
-        samples=samples,
-        details=details,
-        raw=raw,
     )
 
 

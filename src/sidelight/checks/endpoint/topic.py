@@ -41,10 +41,10 @@ def run(endpoint: Endpoint, plan: Plan, workload: Workload) -> Finding:
         label, prompt = asked[index]
         reply = endpoint.generate(prompt, max_tokens=workload.natural_tokens, temperature=1.0)
         traces.append(reply.trace(label, group=str(index)))
-    return run_on_capture(traces, plan)
+    return classify(traces, plan)
 
 
-def run_on_capture(traces: Sequence[Trace], plan: Plan) -> Finding:
+def classify(traces: Sequence[Trace], plan: Plan) -> Finding:
     rng = plan.rng(CHECK.name)
     traces = [trace for trace in traces if trace.label is not None]
     labelled = len(traces)
