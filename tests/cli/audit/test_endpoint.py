@@ -46,7 +46,11 @@ def test_topic_takes_the_users_two_sets_of_prompts(cli, tmp_path):
     with serving(engine) as url:
         run = cli("audit", "endpoint", url, *BOTH, *FAST, "--checks", "topic", *files)
     assert (run.code, verdicts(run.stdout)) == (3, {"topic": "inconclusive"})
-    asked = {body["messages"][0]["content"] for *_, body in engine.requests if body}
+    asked = {
+        body["messages"][0]["content"]
+        for path, _, body in engine.requests
+        if path == "/v1/chat/completions"
+    }
     assert asked >= {f"{name} question {number}" for name in ("tax", "law") for number in range(5)}
 
 
