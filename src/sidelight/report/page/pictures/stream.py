@@ -21,9 +21,13 @@ def sizes_and_lengths(finding: Finding) -> Plot:
     # A capture holds no text, and the lengths that it infers are the sizes over again.
     known = not finding.details.get("inferred") and finding.raw.get("lengths")
     figure, (*above, wire) = canvas.panels(2 if known else 1, 2.9 if known else 2.2, sharex=True)
+    # Less their constant, so that a padded stream beside this one leaves its steps in view.
     low, high = canvas.bulk(sizes)
+    least = sizes[sizes >= low].min()
+    sizes, low, high = sizes - least, low - least, high - least
     wire.plot(canvas.within(sizes, (low - 1, high + 1)), "o-", ms=3, lw=1, color=ACCENT)
-    wire.set(title="Size on the wire", xlabel="Write", ylabel="Bytes", ylim=(low - 1, high + 1))
+    title = "Size on the wire, less a constant"
+    wire.set(title=title, xlabel="Write", ylabel="Bytes", ylim=(low - 1, high + 1))
     caption = "Small steps above a constant size would be token lengths."
     for text in above:
         _, lengths = canvas.paired(sizes, _joined(finding.raw["lengths"]))
@@ -32,6 +36,7 @@ def sizes_and_lengths(finding: Finding) -> Plot:
         caption = "If the lower line follows the upper, token lengths show through encryption."
     for axes in figure.axes:
         axes.yaxis.set_major_locator(MaxNLocator(3, integer=True))
+    caption += f" The constant is {least:,.0f} bytes."
     return canvas.plot(figure, caption + canvas.beyond(sizes, (low - 1, high + 1)))
 
 
