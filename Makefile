@@ -23,7 +23,7 @@ lint: setup
 	$(BIN)/lint-imports
 	$(BIN)/python .ci/import_benchmarks.py
 
-.venv/.installed: pyproject.toml CMakeLists.txt $(wildcard native/*.h native/*/*)
+.venv/.installed: pyproject.toml CMakeLists.txt $(wildcard native/*.h native/*/* native/*/*/*)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet '$(TORCH)'
 	$(BIN)/pip install --quiet --editable '.[models,onnx,parquet,ray,dev]'

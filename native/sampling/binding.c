@@ -1,35 +1,38 @@
 /* sidelight.sampling._top_p: runs the kernel over the rows of a buffer, without the GIL. */
 #include <Python.h>
+#include <string.h>
 
 #include "top_p.h"
-
-enum { FILTER, DRAW, SIZE };
 
 static top_p_path paths[3];
 static int path_count;
 
-/* A setting holds one double for all rows, or one for each. */
-static int fits(const Py_buffer *setting, Py_ssize_t rows) {
-  return setting->len == sizeof(double) || setting->len == rows * (Py_ssize_t)sizeof(double);
-}
+/* A row's settings are this many doubles, in the order of top_p_steps. */
+enum { STEPS_BYTES = 5 * sizeof(double) };
 
-static double of_row(const Py_buffer *setting, Py_ssize_t row) {
-  return ((const double *)setting->buf)[setting->len == sizeof(double) ? 0 : row];
+/* `steps` holds the settings of all rows, or of each. */
+static top_p_steps steps_of(const Py_buffer *steps, Py_ssize_t row) {
+  double given[5];
+  memcpy(given, (const char *)steps->buf + (steps->len == STEPS_BYTES ? 0 : row * STEPS_BYTES),
+         STEPS_BYTES);
+  return (top_p_steps){given[0], (int32_t)given[1], given[2], given[3], given[4]};
 }
 
 static PyObject *run(PyObject *Py_UNUSED(module), PyObject *args) {
-  int path, task, type, vocabulary, top_k;
-  Py_buffer logits, p, temperature, random, scratch, out;
-  if (!PyArg_ParseTuple(args, "iiy*iiy*y*iy*w*w*", &path, &task, &logits, &type, &vocabulary, &p,
-                        &temperature, &top_k, &random, &scratch, &out))
+  int path, task, type, vocabulary;
+  Py_buffer logits, steps, random, scratch, out;
+  if (!PyArg_ParseTuple(args, "iiy*iiy*y*w*w*", &path, &task, &logits, &type, &vocabulary, &steps,
+                        &random, &scratch, &out))
     return NULL;
 
-  int sound = path >= 0 && path < path_count && task >= FILTER && task <= SIZE &&
+  int sound = path >= 0 && path < path_count && task >= FILTER && task <= DRAW &&
               type >= FLOAT16 && type <= FLOAT64 && vocabulary > 0 && vocabulary <= MAX_VOCABULARY;
+  int draws = task == DRAW || task == DRAW_IN_ORDER;
   Py_ssize_t row_bytes = sound ? vocabulary * (Py_ssize_t)logit_bytes(type) : 1;
   Py_ssize_t rows = logits.len / row_bytes;
-  sound = sound && logits.len == rows * row_bytes && fits(&p, rows) && fits(&temperature, rows) &&
-          (task != DRAW || random.len == rows * (Py_ssize_t)sizeof(uint32_t)) &&
+  sound = sound && logits.len == rows * row_bytes &&
+          (steps.len == STEPS_BYTES || steps.len == rows * STEPS_BYTES) &&
+          (!draws || random.len == rows * (Py_ssize_t)sizeof(uint64_t)) &&
           (size_t)scratch.len >= scratch_bytes(vocabulary) &&
           out.len == (task == FILTER ? logits.len : rows * (Py_ssize_t)sizeof(int64_t));
 
@@ -37,23 +40,20 @@ static PyObject *run(PyObject *Py_UNUSED(module), PyObject *args) {
   Py_BEGIN_ALLOW_THREADS
   for (Py_ssize_t row = 0; sound && row < rows; row++) {
     top_p_job job = {
+        .task = task,
         .logits = (const char *)logits.buf + row * row_bytes,
         .type = type,
         .vocabulary = vocabulary,
-        .p = of_row(&p, row),
-        .temperature = of_row(&temperature, row),
-        .top_k = top_k,
-        .random = task == DRAW ? ((const uint32_t *)random.buf)[row] : 0,
+        .steps = steps_of(&steps, row),
         .scratch = scratch.buf,
-        .filtered = task == FILTER ? (char *)out.buf + row * row_bytes : NULL,
-        .token = task == DRAW ? (int64_t *)out.buf + row : NULL,
-        .nucleus_size = task == SIZE ? (int64_t *)out.buf + row : NULL,
+        .out = (char *)out.buf + row * (task == FILTER ? row_bytes : (Py_ssize_t)sizeof(int64_t)),
     };
+    if (draws) memcpy(&job.random, (const char *)random.buf + row * sizeof job.random, sizeof job.random);
     invalid |= paths[path].run(&job);
   }
   Py_END_ALLOW_THREADS
 
-  Py_buffer *held[] = {&logits, &p, &temperature, &random, &scratch, &out};
+  Py_buffer *held[] = {&logits, &steps, &random, &scratch, &out};
   for (size_t i = 0; i < sizeof held / sizeof *held; i++) PyBuffer_Release(held[i]);
   if (sound && !invalid) Py_RETURN_NONE;
   PyErr_SetString(PyExc_ValueError,

@@ -8,6 +8,8 @@ typedef uint16_t halves __attribute__((vector_size(2 * LANES)));
 typedef uint64_t longs __attribute__((vector_size(8 * LANES)));
 typedef double doubles __attribute__((vector_size(8 * LANES)));
 
+#define LOG2_E 1.4426950408889634
+
 enum { MAGNITUDE = 0x7fffffff, INFINITE32 = 0x7f800000, INFINITE64_HIGH = 0x7ff00000 };
 
 /* The bits of LANES logits. Only a float64 has a `low` word. */
@@ -68,10 +70,16 @@ INLINE ints float16_as_float32(ints half) {
   return bits | (ints)((uints)(half & 0x8000) << 16);
 }
 
-/* Sign and magnitude become two's complement, so -0 ties with 0. */
-INLINE words sortable(words w, logit_type type) {
+/* A 16-bit logit as the float32 that equals it. Other types stay as they are. */
+INLINE words widened(words w, logit_type type) {
   if (type == FLOAT16) w.high = float16_as_float32(w.high);
   if (type == BFLOAT16) w.high = (ints)((uints)w.high << 16);
+  return w;
+}
+
+/* Sign and magnitude become two's complement, so -0 ties with 0. */
+INLINE words sortable(words w, logit_type type) {
+  w = widened(w, type);
   ints negative = w.high >> 31;
   ints borrow = negative & (w.low != 0);
   return (words){negate_if(negative, w.high & MAGNITUDE) + borrow, negate_if(negative, w.low)};

@@ -6,7 +6,7 @@
 
 typedef struct {
   int32_t *keys;
-  int32_t *weights; /* whole numbers that sum to under 2^31, so every sum is exact */
+  int32_t *weights; /* whole numbers that sum to under 2^31, so every sum is exact; NULL for 1 each */
   int32_t *block_sums;
   int32_t length; /* a multiple of BLOCK */
 } tokens;
@@ -28,8 +28,8 @@ typedef struct {
 
 /* The highest key such that it and the keys above weigh `target` or more. Starting from
  * `from`, it settles bits `high_bit` - 1 down to `low_bit`, two in each pass. */
-static bracket search_key(const tokens *t, int32_t target, bracket from, int high_bit,
-                          int low_bit) {
+INLINE bracket search(const tokens *t, int32_t target, bracket from, int high_bit, int low_bit,
+                      int counting) {
   for (int bit = high_bit - 2; bit >= low_bit; bit -= 2) {
     uint32_t step = 1u << bit, under = (uint32_t)from.key - 1;
     ints first = splat((int32_t)(under + step)), second = splat((int32_t)(under + 2 * step)),
@@ -41,7 +41,8 @@ static bracket search_key(const tokens *t, int32_t target, bracket from, int hig
     for (int32_t left = t->length; left > 0; left -= 4 * LANES, at += stride) {
 #pragma GCC unroll 4
       for (int i = 0; i < 4; i++) {
-        ints key = load(t->keys + at + i * LANES), weight = load(t->weights + at + i * LANES);
+        ints key = load(t->keys + at + i * LANES);
+        ints weight = counting ? splat(-1) : load(t->weights + at + i * LANES);
         ints *sum = sums[i % 2];
         sum[0] = add_if_above(sum[0], key, first, weight);
         sum[1] = add_if_above(sum[1], key, second, weight);
@@ -50,7 +51,7 @@ static bracket search_key(const tokens *t, int32_t target, bracket from, int hig
     }
 #pragma GCC unroll 3
     for (int i = 2; i >= 0; i--) {
-      int32_t weight = lane_sum(sums[0][i] + sums[1][i]);
+      int32_t weight = lane_sum(sums[0][i] + sums[1][i]) * (counting ? -1 : 1);
       int32_t too_light = ct_less(weight, target);
       from.key = (int32_t)((uint32_t)from.key + (step & ~(uint32_t)too_light));
       from.weight_above = ct_pick(too_light, weight, from.weight_above);
@@ -59,11 +60,18 @@ static bracket search_key(const tokens *t, int32_t target, bracket from, int hig
   return from;
 }
 
+static bracket search_key(const tokens *t, int32_t target, bracket from, int high_bit,
+                          int low_bit) {
+  return t->weights ? search(t, target, from, high_bit, low_bit, 0)
+                    : search(t, target, from, high_bit, low_bit, 1);
+}
+
 typedef enum { TIED_WITH, WITHIN } subset;
 
 INLINE ints weights_of(const tokens *t, int32_t at, subset which, boundary last) {
   ints keys = load(t->keys + at);
-  return load(t->weights + at) & (which == WITHIN ? within(keys, at, last) : keys == last.key);
+  ints weights = t->weights ? load(t->weights + at) : splat(1);
+  return weights & (which == WITHIN ? within(keys, at, last) : keys == last.key);
 }
 
 /* Fill `block_sums` for a subset of the tokens, and return their total. */
@@ -98,7 +106,7 @@ INLINE int32_t locate(const tokens *t, subset which, boundary last, int32_t targ
   int32_t start = count_before(t->block_sums, t->length / BLOCK, &target) * BLOCK;
   ints chosen[BLOCK / LANES] = {0};
   for (int32_t block = t->length - BLOCK; block >= 0; block -= BLOCK) {
-    ints is_chosen = splat(ct_barrier(block)) == splat(start);
+    ints is_chosen = splat(ct_equal(block, start));
     VECTOR_BARRIER(is_chosen);
 #pragma GCC unroll 16
     for (int32_t i = 0; i < BLOCK / LANES; i++)

@@ -4,24 +4,48 @@
 #include <stddef.h>
 #include <stdint.h>
 
-enum { BLOCK = 256, MAX_VOCABULARY = 1 << 24 };
+enum { BLOCK = 256, MAX_VOCABULARY = 1 << 24, MAX_SHORTLIST = 128 };
 
 typedef enum { FLOAT16, BFLOAT16, FLOAT32, FLOAT64 } logit_type;
 
-/* Only `logits` and `random` are secret. */
+/* What to compute, and what `out` then points to. */
+typedef enum {
+  FILTER,        /* the row, with -inf for each token that a draw could not give */
+  DRAW_IN_ORDER, /* an int64_t token, from the high word of `random` as in every release */
+  SIZE,          /* an int64_t count of the tokens that FILTER keeps, without top-k */
+  DRAW,          /* an int64_t token, sooner */
+  SOFTMAX,       /* a float for each token, at the temperature */
+  SHORTLIST,     /* `top_k` of top_p_entry, best first; at most MAX_SHORTLIST and the vocabulary */
+} top_p_task;
+
 typedef struct {
+  int32_t token;
+  float logit;
+} top_p_entry;
+
+/* The steps apply in the order of the fields. Min-p has two places: vLLM puts it before top-p, and
+ * transformers and llama.cpp after. */
+typedef struct {
+  double temperature; /* from 1e-9 to 1e9 */
+  int32_t top_k;      /* 0 for none */
+  double early_min_p, p, min_p;
+} top_p_steps;
+
+/* The min-p that every token drawn has passed. */
+static inline double last_min_p(top_p_steps steps) {
+  return steps.min_p > steps.early_min_p ? steps.min_p : steps.early_min_p;
+}
+
+/* Only `logits` and `random` are secret. SOFTMAX and SHORTLIST take FLOAT32 only. */
+typedef struct {
+  top_p_task task;
   const void *logits;
   logit_type type;
   int32_t vocabulary;
-  double p;
-  double temperature; /* from 1e-9 to 1e9 */
-  int32_t top_k;      /* 0 for none; used only by a draw */
-  uint32_t random;
+  top_p_steps steps;
+  uint64_t random;
   void *scratch; /* scratch_bytes(vocabulary) of it, at any alignment */
-  /* The outputs. Those left NULL are not computed. */
-  void *filtered;
-  int64_t *token;
-  int64_t *nucleus_size;
+  void *out;
 } top_p_job;
 
 static inline size_t logit_bytes(logit_type type) {
@@ -32,11 +56,22 @@ static inline int32_t whole_blocks(int32_t vocabulary) {
   return (vocabulary + BLOCK - 1) / BLOCK * BLOCK;
 }
 
+/* A key, a weight and a float for each token, a vector for each block, and room to align them. */
 static inline size_t scratch_bytes(int32_t vocabulary) {
-  return (size_t)whole_blocks(vocabulary) * 8 + (size_t)whole_blocks(vocabulary) / BLOCK * 4 + 64;
+  size_t length = (size_t)whole_blocks(vocabulary);
+  return length * 12 + length / BLOCK * 64 + 64;
 }
 
-/* Returns nonzero, after the same work, if the row has NaN, +inf or no finite logit. */
+/* SplitMix64: the next of a stream of random words. */
+static inline uint64_t next_random(uint64_t *state) {
+  uint64_t word = *state += 0x9e3779b97f4a7c15u;
+  word = (word ^ word >> 30) * 0xbf58476d1ce4e5b9u;
+  word = (word ^ word >> 27) * 0x94d049bb133111ebu;
+  return word ^ word >> 31;
+}
+
+/* Returns nonzero, after the same work, if the row has NaN, +inf or no finite logit. DRAW and
+ * SHORTLIST then still give tokens of the vocabulary. */
 typedef int32_t top_p_kernel(const top_p_job *job);
 
 typedef struct {

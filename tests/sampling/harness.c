@@ -2,7 +2,8 @@
  *
  *   harness taint [branch|index]   run every job with the logits marked undefined
  *   harness steps [branch]         print a hash of the instruction addresses for several inputs
- *   harness filter VOCABULARY P    filter float32 rows from stdin to stdout, on the first path
+ *   harness run TASK VOCABULARY TOP_K P MIN_P
+ *                                  float32 rows from stdin to results on stdout, on the first path
  */
 #define _GNU_SOURCE
 #include <math.h>
@@ -21,7 +22,7 @@
 #endif
 
 enum { VOCABULARY = 531 };
-static unsigned char logits[8 * VOCABULARY], filtered[8 * VOCABULARY];
+static unsigned char logits[8 * VOCABULARY], out[8 * VOCABULARY];
 static volatile int sink[256];
 
 static int32_t leaky_branch(const top_p_job *job) {
@@ -33,22 +34,31 @@ static int32_t leaky_index(const top_p_job *job) {
   return sink[((const unsigned char *)job->logits)[0]];
 }
 
-static top_p_job job_for(int variant) {
-  static int64_t token, size;
+/* Between them these reach every method: few and many candidates, the shortlist, the boundary. */
+static const top_p_steps STEPS[] = {
+    {0.7, 0, 0, 0.9, 0},  {0.7, 40, 0.01, 0.5, 0.05}, {1, 0, 0, 0.01, 0}, {0.7, 200, 0, 0.9, 0.05},
+    {1, 0, 0.05, 0.3, 0}, {0.7, 200, 0, 1, 0},        {1, 0, 0, 1, 0.05}, {1, 0, 0, 0, 0},
+};
+enum { SETTINGS = sizeof STEPS / sizeof *STEPS };
+
+static top_p_job job_for(top_p_task task, logit_type type, int setting) {
   static void *scratch;
   if (!scratch) scratch = calloc(1, scratch_bytes(VOCABULARY));
-  return (top_p_job){logits,   variant % 4, VOCABULARY, variant & 4 ? 1.0 : 0.9,
-                     0.7,      variant & 8 ? 40 : 0,    (uint32_t)rand(), scratch,
-                     filtered, &token,      &size};
+  uint64_t state = rand();
+  top_p_job job = {task, logits, type, VOCABULARY, STEPS[setting], next_random(&state), scratch, out};
+  if (task == SHORTLIST) job.steps.top_k = 40;
+  return job;
 }
 
 static void taint(top_p_path path) {
-  for (int variant = 0; variant < 16; variant++) {
-    top_p_job job = job_for(variant);
-    VALGRIND_MAKE_MEM_UNDEFINED(logits, sizeof logits);
-    VALGRIND_MAKE_MEM_UNDEFINED(&job.random, sizeof job.random);
-    sink[1] = path.run(&job);
-  }
+  for (top_p_task task = FILTER; task <= SHORTLIST; task++)
+    for (logit_type type = FLOAT16; type <= FLOAT64; type++)
+      for (int setting = 0; setting < SETTINGS && (task <= DRAW || type == FLOAT32); setting++) {
+        top_p_job job = job_for(task, type, setting);
+        VALGRIND_MAKE_MEM_UNDEFINED(logits, sizeof logits);
+        VALGRIND_MAKE_MEM_UNDEFINED(&job.random, sizeof job.random);
+        sink[1] = path.run(&job);
+      }
   puts(path.name);
 }
 
@@ -67,15 +77,19 @@ static __attribute__((noinline)) void stepped(top_p_kernel *run, const top_p_job
 
 static void steps(top_p_path path) {
   sigaction(SIGTRAP, &(struct sigaction){.sa_sigaction = on_step, .sa_flags = SA_SIGINFO}, NULL);
-  top_p_job warm_up = job_for(0);
-  path.run(&warm_up);
+  const int jobs[][3] = {{DRAW, FLOAT32, 0},          {DRAW, BFLOAT16, 1}, {DRAW, FLOAT32, 2},
+                         {DRAW, FLOAT32, 3},          {DRAW, FLOAT64, 0},  {FILTER, FLOAT32, 3},
+                         {DRAW_IN_ORDER, FLOAT32, 1}, {SOFTMAX, FLOAT32, 0}};
   /* All ties, denormals, ordinary values, and any bits at all. */
   const int masks[] = {0x00, 0x03, 0xbf, 0xff};
   for (int input = 0; input < 4; input++) {
     for (size_t i = 0; i < sizeof logits; i++) logits[i] = rand() & masks[input];
     steps_hash = 0;
-    top_p_job job = job_for(8 + FLOAT32);
-    stepped(path.run, &job);
+    for (size_t i = 0; i < sizeof jobs / sizeof *jobs; i++) {
+      top_p_job job = job_for(jobs[i][0], jobs[i][1], jobs[i][2]);
+      path.run(&job); /* binds the functions of libm that it calls */
+      stepped(path.run, &job);
+    }
     printf("%lx\n", steps_hash);
   }
 }
@@ -83,12 +97,18 @@ static void steps(top_p_path path) {
 static void steps(top_p_path path) { abort(); }
 #endif
 
-static void filter(top_p_path path, int vocabulary, double p) {
-  float *row = malloc(4 * vocabulary), *out = malloc(4 * vocabulary);
-  top_p_job job = {row, FLOAT32, vocabulary, p, 1, 0, 0, malloc(scratch_bytes(vocabulary)), out};
+static void run(top_p_path path, char **given) {
+  top_p_task task = atoi(given[0]);
+  size_t vocabulary = atoi(given[1]);
+  top_p_steps steps = {1, atoi(given[2]), 0, atof(given[3]), atof(given[4])};
+  float *row = malloc(4 * vocabulary), *result = malloc(4 * vocabulary);
+  top_p_job job = {task, row, FLOAT32, vocabulary, steps, 0, malloc(scratch_bytes(vocabulary)), result};
   fputs(path.name, stderr);
-  while (fread(row, 4, vocabulary, stdin) == (size_t)vocabulary && !path.run(&job))
-    fwrite(out, 4, vocabulary, stdout);
+  for (uint64_t state = 0; fread(row, 4, vocabulary, stdin) == vocabulary;) {
+    job.random = next_random(&state);
+    if (path.run(&job)) abort();
+    fwrite(result, 4, task == FILTER || task == SOFTMAX ? vocabulary : 2, stdout);
+  }
 }
 
 int main(int count, char **arguments) {
@@ -101,6 +121,6 @@ int main(int count, char **arguments) {
   if (!strcmp(arguments[1], "taint"))
     for (int i = 0; i < path_count; i++) taint(paths[i]);
   if (!strcmp(arguments[1], "steps")) steps(paths[0]);
-  if (!strcmp(arguments[1], "filter")) filter(paths[0], atoi(arguments[2]), atof(arguments[3]));
+  if (!strcmp(arguments[1], "run")) run(paths[0], arguments + 2);
   return 0;
 }

@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 from sidelight.sampling import _top_p, cpu
-from tests.sampling.reference import assert_kept
+from sidelight.sampling.request import Task
+from tests.sampling.reference import assert_follows, assert_kept, nucleus, tied_and_masked
 
 NATIVE = Path(__file__).parents[2] / "native" / "sampling"
 BUILDS = ["gcc -O3", "gcc -O2", "gcc -Os", "clang -O3"]
@@ -32,7 +33,7 @@ def build(tmp_path_factory):
     def compiled(command):
         compiler, *flags = command.split()
         program = tmp_path_factory.mktemp("harness") / "harness"
-        sources = [Path(__file__).with_name("harness.c"), *NATIVE.glob("path*.c")]
+        sources = [Path(__file__).with_name("harness.c"), *NATIVE.glob("paths/*.c")]
         subprocess.run(
             [need(compiler), *flags, f"-I{NATIVE}", *sources, "-lm", "-o", program], check=True
         )
@@ -85,19 +86,37 @@ def test_the_installed_kernel_has_no_masked_or_gathered_memory_access():
     assert [line for line in listing.splitlines() if masked_memory.search(line)] == []
 
 
-@pytest.mark.skipif("neon" in cpu.PATHS, reason="the other tests run NEON natively")
-def test_the_neon_path_equals_the_reference_under_emulation(build):
+@pytest.fixture
+def on_neon(build):
+    if "neon" in cpu.PATHS:
+        pytest.skip("the other tests run NEON natively")
+
+    def run(task, rows, top_k, p, min_p):
+        settings = map(str, (int(task), rows.shape[1], top_k, p, min_p))
+        command = [
+            need("qemu-aarch64"),
+            build("aarch64-linux-gnu-gcc -O3 -static"),
+            "run",
+            *settings,
+        ]
+        done = subprocess.run(command, input=rows.tobytes(), capture_output=True, check=True)
+        assert done.stderr == b"neon"
+        return done.stdout
+
+    return run
+
+
+def test_the_neon_filter_equals_the_reference_under_emulation(on_neon):
     rng = np.random.default_rng(0)
     rows = (rng.normal(size=(40, 5003)) * rng.uniform(0, 5, (40, 1))).astype(np.float32)
     rows[::2] = rows[::2].round(1)
-    program = build("aarch64-linux-gnu-gcc -O3 -static")
-    run = subprocess.run(
-        [need("qemu-aarch64"), program, "filter", "5003", "0.9"],
-        input=rows.tobytes(),
-        capture_output=True,
-        check=True,
-    )
-    assert run.stderr == b"neon"
-    filtered = np.frombuffer(run.stdout, dtype=np.float32).reshape(rows.shape)
+    filtered = np.frombuffer(on_neon(Task.FILTER, rows, 0, 0.9, 0), np.float32).reshape(rows.shape)
     for row, kept in zip(rows, np.isfinite(filtered), strict=True):
         assert_kept(row, 0.9, kept)
+
+
+@pytest.mark.parametrize(("top_k", "p", "min_p"), [(0, 0.9, 0), (20, 0.8, 0.2), (0, 0.15, 0)])
+def test_neon_draws_follow_the_nucleus_under_emulation(on_neon, top_k, p, min_p):
+    row = tied_and_masked(np.float32)
+    tokens = on_neon(Task.DRAW, np.tile(row, (3000, 1)), top_k, p, min_p)
+    assert_follows(np.frombuffer(tokens, np.int64), nucleus(row, p, top_k=top_k, min_p=min_p))

@@ -3,41 +3,79 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from scipy import stats
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from sidelight.sampling import sample_top_p
-from tests.sampling.reference import nucleus
+from testbed.draw_distribution import candidate_distribution
+from tests.sampling.reference import assert_follows, nucleus, tied_and_masked
 
 pytestmark = pytest.mark.usefixtures("path")
 
 
-def fit(counts, expected):
-    assert counts[expected == 0].sum() == 0
-    return stats.chisquare(counts[expected > 0], expected[expected > 0] * counts.sum()).pvalue
-
-
+@pytest.mark.parametrize("seed", [None, 0], ids=["fast", "seeded"])
 @pytest.mark.parametrize(
-    ("dtype", "p", "temperature", "top_k"),
+    ("dtype", "p", "more"),
     [
-        (np.float32, 0.9, 1.0, None),
-        (np.float32, 1.0, 2.0, None),
-        (np.float16, 0.7, 0.6, None),
-        (np.float32, 0.95, 1.3, 40),
-        (np.float64, 0.8, 1.0, 25),
-        (np.float64, 1.0, 1.0, 7),
+        (np.float32, 0.9, {}),
+        (np.float32, 0.5, {}),
+        (np.float32, 0.12, {"temperature": 2}),
+        (np.float32, 0.05, {"temperature": 2}),
+        (np.float32, 1.0, {"temperature": 2}),
+        (np.float32, 1.0, {"min_p": 0.15}),
+        (np.float32, 0.9, {"min_p": 0.15}),
+        (np.float32, 0.95, {"temperature": 1.3, "top_k": 40}),
+        (np.float32, 0.8, {"top_k": 150, "min_p": 0.01}),
+        (np.float16, 0.7, {"temperature": 0.6}),
+        (np.float64, 0.8, {"top_k": 25, "min_p": 0.3, "temperature": 0.9}),
+        (np.float64, 1.0, {"top_k": 7}),
     ],
+    ids=str,
 )
-def test_draws_follow_the_exact_nucleus_distribution(dtype, p, temperature, top_k, path):
-    row = np.random.default_rng(1).normal(size=300).round(1).astype(dtype)  # with many ties
-    row[::11] = -np.inf
-    draws = 10_000 if path == "torch" else 60_000
-    rows = np.broadcast_to(row, (draws, len(row)))
-    tokens = sample_top_p(rows, p, temperature=temperature, top_k=top_k, seed=0)
-    counts = np.bincount(tokens, minlength=len(row))
-    assert fit(counts, nucleus(row, p, temperature, top_k)) > 1e-4
-    # The same test rejects a distribution that is a little wrong.
-    expected = nucleus(row, p, temperature, top_k) ** 1.5
-    assert fit(counts, expected / expected.sum()) < 1e-4
+def test_draws_follow_the_exact_nucleus_distribution(dtype, p, more, seed, path):
+    row = tied_and_masked(dtype)
+    rows = torch.from_numpy(row).expand(3000 if path == "torch" else 20_000, -1)
+    torch.manual_seed(0)
+    tokens = sample_top_p(rows, p, **more, seed=seed)
+    assert_follows(tokens.numpy(), nucleus(row, p, **more))
+
+
+@settings(max_examples=60, deadline=None)
+@given(
+    length=st.integers(1, 3000),
+    levels=st.sampled_from([1, 2, 5, 1000]),
+    p=st.sampled_from([1e-4, 0.0731, 0.2137, 0.6173, 0.9137, 1]),
+    top_k=st.sampled_from([0, 1, 3, 17, 40, 64, 128, 129]),
+    seed=st.integers(0, 1 << 30),
+)
+def test_no_draw_leaves_the_nucleus_wherever_the_ties_lie(length, levels, p, top_k, seed):
+    rng = np.random.default_rng(seed)
+    row = (rng.integers(levels, size=length) * 3 / levels - 1).astype(np.float32)
+    row[1:][rng.random(length - 1) < rng.random()] = -np.inf
+    torch.manual_seed(seed)
+    tokens = sample_top_p(torch.from_numpy(row).expand(60, -1), p, top_k=top_k)
+    assert nucleus(row, p if p == 1 else p + 1e-6, top_k=top_k)[tokens].all()
+
+
+@pytest.mark.parametrize("level", [0, 1, -100])
+def test_a_draw_ranks_logits_one_step_apart_exactly(level):
+    low = np.float32(level)
+    rows = np.tile([low, np.nextafter(low, np.float32(np.inf)), low], (300, 1))
+    assert set(sample_top_p(rows, 0.3)) == {1}
+    assert set(sample_top_p(rows, 0.5)) == {0, 1}
+
+
+def test_a_seed_gives_the_tokens_of_the_first_release():
+    rows = np.sin(np.arange(8 * 700) ** 2.0).reshape(8, 700).round(2).astype(np.float32) * 4
+    assert sample_top_p(rows, 0.9, seed=7).tolist() == [666, 454, 501, 622, 411, 533, 569, 102]
+    drawn = sample_top_p(rows, 0.5, temperature=0.7, top_k=40, seed=torch.manual_seed(7))
+    assert drawn.tolist() == [106, 229, 609, 154, 198, 231, 43, 134]
+
+
+def test_min_p_may_differ_by_row():
+    logits = np.tile(np.log([0.6, 0.3, 0.1]), (600, 1))
+    tokens = sample_top_p(logits, 1.0, min_p=[0, 0.2, 1] * 200)
+    assert [set(tokens[row::3]) for row in range(3)] == [{0, 1, 2}, {0, 1}, {0}]
 
 
 def test_a_seed_repeats_and_a_generator_advances():
@@ -69,7 +107,9 @@ def test_top_k_beyond_the_finite_logits_draws_only_those():
     assert set(sample_top_p(logits, 1.0, top_k=4, seed=0)) == {1, 3}
 
 
-@pytest.mark.parametrize("bad", [{"temperature": -1}, {"temperature": np.nan}, {"top_k": -2}])
+@pytest.mark.parametrize(
+    "bad", [{"temperature": -1}, {"temperature": np.nan}, {"top_k": -2}, {"min_p": 2}]
+)
 def test_bad_settings_are_refused(bad):
     with pytest.raises(ValueError, match=next(iter(bad))):
         sample_top_p(np.zeros(4), 0.9, **bad)
@@ -83,3 +123,12 @@ def test_threads_do_not_disturb_each_other():
 
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(draw, batches)) == list(map(draw, batches))
+
+
+@pytest.mark.parametrize(("spread", "temperature"), [(0, 1), (1, 1), (3, 0.7), (8, 1.9)])
+def test_rounding_moves_under_a_millionth_of_the_distribution(spread, temperature, path):
+    if path == "torch":
+        pytest.skip("only the C kernel draws candidates")
+    row = (np.random.default_rng(0).normal(size=1100) * spread - 70).astype(np.float32)
+    error = candidate_distribution(row, temperature) - nucleus(row, 1, temperature)
+    assert np.abs(error).sum() / 2 < 4e-7  # a draw whose candidates all miss adds 2e-7

@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -6,7 +8,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from sidelight.sampling import nucleus_sizes, sample_top_p, top_p_filter
-from tests.sampling.reference import assert_kept
+from tests.sampling.reference import assert_kept, mass_before
 
 pytestmark = pytest.mark.usefixtures("path")
 TORCH_TYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
@@ -33,6 +35,7 @@ def test_kept_set_equals_the_reference(row, p):
     assert np.array_equal(filtered, np.where(kept, row, -np.inf))
     assert nucleus_sizes(row, p) == kept.sum()
     assert kept[sample_top_p(row, p, seed=0)]
+    assert mass_before(row.astype(np.float64))[sample_top_p(row, p)] <= p + 1e-6
 
 
 @pytest.mark.parametrize("dtype", TORCH_TYPES)
@@ -110,7 +113,7 @@ def test_an_empty_batch_gives_an_empty_answer():
 
 @pytest.mark.parametrize("dtype", TORCH_TYPES)
 @pytest.mark.parametrize("bad", [[0, np.nan], [0, -np.nan], [0, np.inf], [-np.inf, -np.inf]])
-@pytest.mark.parametrize("function", [top_p_filter, sample_top_p])
+@pytest.mark.parametrize("function", [top_p_filter, sample_top_p, partial(sample_top_p, top_k=1)])
 def test_a_row_that_is_no_distribution_is_refused(dtype, bad, function):
     with pytest.raises(ValueError, match="finite"):
         function(torch.tensor([[0, 1], bad, [1, 0]], dtype=dtype), 0.9)

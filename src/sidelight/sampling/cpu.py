@@ -45,15 +45,12 @@ def run_tensor(logits: Any, request: Request) -> Any:
 
 
 def _run(logits: NDArray[Any], logit_type: int, request: Request) -> NDArray[Any]:
-    task, p, temperature, top_k, random = request
+    task, steps, random = request
     logits = np.ascontiguousarray(logits)
     vocabulary = logits.shape[-1]
     if getattr(_thread, "vocabulary", 0) < vocabulary:
         _thread.scratch = np.empty(_top_p.scratch_bytes(vocabulary), dtype=np.uint8)
         _thread.vocabulary = vocabulary
     out = np.empty_like(logits) if task is Task.FILTER else np.empty(logits.shape[:-1], np.int64)
-    _top_p.run(
-        path, task, logits, logit_type, vocabulary, p, temperature, top_k, random,
-        _thread.scratch, out,
-    )  # fmt: skip
+    _top_p.run(path, task, logits, logit_type, vocabulary, steps, random, _thread.scratch, out)
     return out

@@ -1,6 +1,10 @@
 """Tensors on an accelerator: the C kernel's method as a fixed sequence of torch operations."""
 
+from typing import Any
+
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from sidelight.sampling.request import Request, Task
@@ -24,30 +28,41 @@ def without_sync(logits: Tensor, request: Request) -> Tensor:
     keys, bits = _sortable(rows)
     wide = rows if rows.dtype is torch.float64 else rows.float()
 
-    def column(values: object, dtype: torch.dtype) -> Tensor:
+    def column(values: NDArray[Any], dtype: torch.dtype) -> Tensor:
         return torch.tensor(values, dtype=dtype).to(rows.device, non_blocking=True)[:, None]
 
-    scaled = (wide - wide.amax(-1, keepdim=True)) / column(request.temperature, wide.dtype)
+    temperature, top_k, early_min_p, p, min_p = request.steps.T
+    scaled = (wide - wide.amax(-1, keepdim=True)) / column(temperature, wide.dtype)
     likelihood = scaled.clamp(min=_NEGLIGIBLE_LOG).float().exp()
-    if 0 < request.top_k < rows.shape[-1]:
-        ones = torch.ones_like(keys, dtype=torch.int64)
-        likelihood = likelihood * _best_first(keys, bits, ones, ones[:, :1] * request.top_k)
-    weights = (likelihood * (_TOTAL_WEIGHT / likelihood.sum(-1, keepdim=True))).round().long()
-    target = (weights.sum(-1, keepdim=True) * column(request.p, torch.float32)).long().clamp(min=1)
-    target = target.minimum(weights.sum(-1, keepdim=True))
-    kept = torch.where(
-        column(request.p == 1, torch.bool),
-        rows.isfinite(),
-        _best_first(keys, bits, weights, target),
+    if early_min_p.any():
+        likelihood = likelihood * (likelihood >= column(early_min_p, torch.float32))
+    counts = np.where(top_k > 0, top_k, rows.shape[-1])
+    allowed = rows.isfinite() & (
+        likelihood >= column(np.maximum(early_min_p, min_p), torch.float32)
     )
+    if (counts < rows.shape[-1]).any():
+        ones = torch.ones_like(keys, dtype=torch.int64)
+        admitted = _best_first(
+            keys, bits, ones, column(counts.clip(max=rows.shape[-1]), torch.int64)
+        )
+        likelihood, allowed = likelihood * admitted, allowed & admitted
+    weights = (likelihood * (_TOTAL_WEIGHT / likelihood.sum(-1, keepdim=True))).round().long()
+    total = weights.sum(-1, keepdim=True)
+    kept = allowed
+    if (p < 1).any():
+        target = (total * column(p, torch.float32)).long().clamp(min=1).minimum(total)
+        kept = allowed & (column(p == 1, torch.bool) | _best_first(keys, bits, weights, target))
 
     if request.task is Task.FILTER:
         return torch.where(kept, rows, -torch.inf).reshape(logits.shape)
     if request.task is Task.SIZE:
         return kept.sum(-1).reshape(logits.shape[:-1])
     running = (weights * kept).cumsum(-1)
-    total, random = running[:, -1:], column(request.random.astype("int64"), torch.int64)
-    drawn = ((total >> 16) * random + (((total & 0xFFFF) * random) >> 16)) >> 16
+    # The total times a 64-bit fraction, 16 bits at a time so that no product overflows.
+    drawn = torch.zeros_like(total)
+    for shift in range(0, 64, 16):
+        digits = column((request.random >> shift & 0xFFFF).astype(np.int64), torch.int64)
+        drawn = (drawn + running[:, -1:] * digits) >> 16
     return (running <= drawn).sum(-1).reshape(logits.shape[:-1])
 
 

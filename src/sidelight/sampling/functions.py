@@ -6,14 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from sidelight.sampling import cpu
-from sidelight.sampling.request import (
-    Request,
-    Task,
-    batch_shape,
-    draw_request,
-    is_tensor,
-    per_row,
-)
+from sidelight.sampling.request import Request, Task, batch_shape, draw_request, is_tensor, steps_of
 
 if TYPE_CHECKING:
     import torch
@@ -26,14 +19,14 @@ Seed: TypeAlias = "int | np.random.Generator | torch.Generator | None"
 def top_p_filter(logits: Logits, p: PerRow) -> Logits:
     """A copy of `logits`, [..., vocabulary], with -inf outside each row's nucleus."""
     rows = _as_rows(logits)
-    filtered: Logits = _run(rows, Request(Task.FILTER, per_row("p", p, batch_shape(rows), 1)))
+    filtered: Logits = run(rows, Request(Task.FILTER, steps_of(batch_shape(rows), p)))
     return filtered
 
 
 def nucleus_sizes(logits: Logits, p: PerRow) -> Any:
     """How many tokens each row's nucleus holds."""
     rows = _as_rows(logits)
-    return _run(rows, Request(Task.SIZE, per_row("p", p, batch_shape(rows), 1)))
+    return run(rows, Request(Task.SIZE, steps_of(batch_shape(rows), p)))
 
 
 def sample_top_p(
@@ -42,22 +35,24 @@ def sample_top_p(
     *,
     temperature: PerRow = 1.0,
     top_k: int | None = None,
+    min_p: PerRow = 0.0,
     seed: Seed = None,
 ) -> Any:
-    """One token id a row, drawn after temperature, top-k and top-p, in that order.
+    """One token id a row, drawn after temperature, top-k, top-p and min-p, in that order.
 
     Temperature 0 picks the best token. With no `seed`, tensors draw from torch's default
-    generator and arrays from the operating system's.
+    generator and arrays from the operating system's. A seed selects a slower method, whose tokens
+    are the same in every release.
     """
     rows = _as_rows(logits)
-    return _run(rows, draw_request(rows, p, temperature, top_k, seed))
+    return run(rows, draw_request(rows, p, temperature, top_k, seed, min_p))
 
 
 def _as_rows(logits: Any) -> Any:
     return logits if is_tensor(logits) else np.asarray(logits)
 
 
-def _run(logits: Any, request: Request) -> Any:
+def run(logits: Any, request: Request) -> Any:
     if isinstance(logits, np.ndarray):
         return cpu.run_array(logits, request)[()]
     if logits.is_cpu:

@@ -13,24 +13,25 @@ from numpy.typing import NDArray
 MAX_VOCABULARY = 1 << 24
 # Outside this range the kernel's arithmetic could meet denormals.
 _COLDEST, _HOTTEST = 1e-9, 1e9
-_ONE = np.ones(1)
-_NO_RANDOM = np.empty(0, dtype=np.uint32)
+_NO_RANDOM = np.empty(0, dtype=np.uint64)
 
 
 class Task(IntEnum):
+    """As in native/sampling/top_p.h."""
+
     FILTER = 0
-    DRAW = 1
+    DRAW_IN_ORDER = 1
+    """Slower than DRAW, but a seed gives the tokens that it gave in the first release."""
     SIZE = 2
+    DRAW = 3
 
 
 class Request(NamedTuple):
-    """Each array holds one value for all rows, or one for each."""
-
     task: Task
-    p: NDArray[np.float64]
-    temperature: NDArray[np.float64] = _ONE
-    top_k: int = 0
-    random: NDArray[np.uint32] = _NO_RANDOM
+    steps: NDArray[np.float64]
+    """From `steps_of`."""
+    random: NDArray[np.uint64] = _NO_RANDOM
+    """A word for each row."""
 
 
 def is_tensor(value: object) -> bool:
@@ -47,46 +48,79 @@ def batch_shape(logits: Any) -> tuple[int, ...]:
     return shape[:-1]
 
 
-def per_row(name: str, value: Any, batch: tuple[int, ...], highest: float) -> NDArray[np.float64]:
+def steps_of(
+    batch: tuple[int, ...],
+    p: Any,
+    temperature: Any = 1.0,
+    top_k: Any = 0,
+    min_p: Any = 0.0,
+    early_min_p: Any = 0.0,
+) -> NDArray[np.float64]:
+    """Temperature, top-k, early min-p, p and min-p, which apply in that order.
+
+    Each is one value or one a row, and the result has one line for all rows or one for each.
+    """
+    p = _per_row("p", p, batch, 1)
+    temperature = _per_row("temperature", temperature, batch, _HOTTEST)
+    steps = (
+        temperature * (temperature >= _COLDEST) + _COLDEST * (temperature < _COLDEST),
+        _per_row("top_k", top_k, batch, MAX_VOCABULARY),
+        _per_row("min_p", early_min_p, batch, 1),
+        p * (temperature > 0),  # temperature 0 is greedy, which is the nucleus of p = 0
+        _per_row("min_p", min_p, batch, 1),
+    )
+    if np.ndarray in map(type, steps):
+        return np.stack(np.broadcast_arrays(*steps), axis=-1, dtype=np.float64)
+    return np.array([steps], dtype=np.float64)
+
+
+def _per_row(name: str, value: Any, batch: tuple[int, ...], highest: float) -> Any:
+    """A number as it is, since arrays are slow to make, and anything else as one value a row."""
     if isinstance(value, float | int):
-        values, in_range = np.array([value], dtype=np.float64), 0 <= value <= highest
+        values, in_range = value, 0 <= value <= highest
     else:
-        values = np.asarray(value.tolist() if is_tensor(value) else value, dtype=np.float64)
-        if values.shape == (*batch, 1):
-            values = values[..., 0]
+        rows = np.asarray(value.tolist() if is_tensor(value) else value, dtype=np.float64)
+        if rows.shape == (*batch, 1):
+            rows = rows[..., 0]
         try:
-            values = np.broadcast_to(values, batch).flatten()
+            values = np.broadcast_to(rows, batch).flatten()
         except ValueError:
             raise ValueError(
-                f"{name} must be one value or one a row, {batch}, not {values.shape}"
+                f"{name} must be one value or one a row, {batch}, not {rows.shape}"
             ) from None
-        in_range = bool(((values >= 0) & (values <= highest)).all())
+        in_range = bool(((rows >= 0) & (rows <= highest)).all())
     if not in_range:
         raise ValueError(f"{name} must lie between 0 and {highest:g}, not {value}")
     return values
 
 
-def draw_request(logits: Any, p: Any, temperature: Any, top_k: int | None, seed: Any) -> Request:
+def draw_request(
+    logits: Any, p: Any, temperature: Any, top_k: int | None, seed: Any, min_p: Any = 0.0
+) -> Request:
     batch = batch_shape(logits)
-    shares = per_row("p", p, batch, 1)
-    temperatures = per_row("temperature", temperature, batch, _HOTTEST)
-    if not (isinstance(temperature, float | int) and temperature >= _COLDEST):
-        # Temperature 0 is greedy, which is the nucleus of p = 0.
-        shares = shares * (temperatures > 0)
-        temperatures = np.maximum(temperatures, _COLDEST)
     k = 0 if top_k is None else operator.index(top_k)
     if k < 0:
         raise ValueError(f"top_k must be a count of tokens, or None or 0 for all, not {top_k}")
-    random = _random_words(seed, math.prod(batch), is_tensor(logits))
-    return Request(Task.DRAW, shares, temperatures, min(k, MAX_VOCABULARY), random)
+    steps, rows = steps_of(batch, p, temperature, min(k, MAX_VOCABULARY), min_p), math.prod(batch)
+    if seed is not None:
+        return Request(Task.DRAW_IN_ORDER, steps, _seeded_words(seed, rows) << np.uint64(32))
+    if is_tensor(logits):
+        return Request(Task.DRAW, steps, torch_words(rows))
+    return Request(Task.DRAW, steps, np.frombuffer(os.urandom(8 * rows), dtype=np.uint64))
 
 
-def _random_words(seed: Any, rows: int, for_tensor: bool) -> NDArray[np.uint32]:
+def torch_words(count: int, generator: Any = None) -> NDArray[np.uint64]:
+    """Random words from a torch generator, or from the default one."""
+    torch = sys.modules["torch"]
+    words = torch.empty(count, dtype=torch.int64, device=generator.device if generator else "cpu")
+    drawn: NDArray[np.int64] = words.random_(-(1 << 63), None, generator=generator).cpu().numpy()
+    return drawn.view(np.uint64)
+
+
+def _seeded_words(seed: Any, rows: int) -> NDArray[np.uint64]:
     torch = sys.modules.get("torch")
-    if torch and (isinstance(seed, torch.Generator) or (seed is None and for_tensor)):
-        device = "cpu" if seed is None else seed.device
-        words = torch.randint(1 << 32, (rows,), generator=seed, device=device)
-        return np.asarray(words.cpu().numpy(), dtype=np.uint32)
-    if seed is None:
-        return np.frombuffer(os.urandom(4 * rows), dtype=np.uint32)
-    return np.random.default_rng(seed).integers(1 << 32, size=rows, dtype=np.uint32)
+    if torch and isinstance(seed, torch.Generator):
+        words = torch.randint(1 << 32, (rows,), generator=seed, device=seed.device).cpu().numpy()
+    else:
+        words = np.random.default_rng(seed).integers(1 << 32, size=rows, dtype=np.uint32)
+    return np.asarray(words, dtype=np.uint64)

@@ -2,5 +2,5 @@
 #define USE_NEON
 #define KERNEL top_p_neon
 #define LANES 4
-#include "kernel.h"
+#include "../kernel.h"
 #endif

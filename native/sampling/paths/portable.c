@@ -1,3 +1,3 @@
 #define KERNEL top_p_portable
 #define LANES 4
-#include "kernel.h"
+#include "../kernel.h"

@@ -11,7 +11,7 @@
 #endif
 
 USE(TARGET)
-#include "kernel.h"
+#include "../kernel.h"
 #if defined(__clang__)
 #pragma clang attribute pop
 #endif

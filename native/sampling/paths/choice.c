@@ -1,4 +1,4 @@
-#include "top_p.h"
+#include "../top_p.h"
 
 top_p_kernel top_p_avx512, top_p_avx2, top_p_neon, top_p_portable;
 
