@@ -29,6 +29,7 @@ _COMMANDS = (
     "audit model",
     "audit all",
     "proxy",
+    "preload",
     "lab serve",
     "fingerprint sizes",
     "fingerprint index",
