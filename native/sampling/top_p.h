@@ -64,7 +64,9 @@ static inline size_t scratch_bytes(int32_t vocabulary) {
 
 /* SplitMix64: the next of a stream of random words. */
 static inline uint64_t next_random(uint64_t *state) {
-  uint64_t word = *state += 0x9e3779b97f4a7c15u;
+  uint64_t word = *state + 0x9e3779b97f4a7c15u;
+  __asm__("" : "+r"(word)); /* or a compiler may count a loop's turns by the secret state */
+  *state = word;
   word = (word ^ word >> 30) * 0xbf58476d1ce4e5b9u;
   word = (word ^ word >> 27) * 0x94d049bb133111ebu;
   return word ^ word >> 31;

@@ -39,7 +39,9 @@ def variables(inherited: Mapping[str, str]) -> dict[str, str]:
         added = {"LD_PRELOAD": path.name, "LD_LIBRARY_PATH": str(path.parent)}
     else:
         raise SidelightError(f"the loader cannot take the path {path}; install Sidelight elsewhere")
-    return {name: ":".join(filter(None, (inherited.get(name), ours))) for name, ours in added.items()}
+    return {
+        name: ":".join(filter(None, (inherited.get(name), ours))) for name, ours in added.items()
+    }
 
 
 def check_command(command: Sequence[str]) -> str | None:
