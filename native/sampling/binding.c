@@ -55,10 +55,8 @@ static PyObject *run(PyObject *Py_UNUSED(module), PyObject *args) {
 
   Py_buffer *held[] = {&logits, &steps, &random, &scratch, &out};
   for (size_t i = 0; i < sizeof held / sizeof *held; i++) PyBuffer_Release(held[i]);
-  if (sound && !invalid) Py_RETURN_NONE;
-  PyErr_SetString(PyExc_ValueError,
-                  sound ? "each row of logits needs a finite value, and no NaN or +inf"
-                        : "the buffers do not fit the task");
+  if (sound) return PyBool_FromLong(!invalid);
+  PyErr_SetString(PyExc_ValueError, "the buffers do not fit the task");
   return NULL;
 }
 

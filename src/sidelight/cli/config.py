@@ -15,7 +15,7 @@ from sidelight.terminal import note
 # An option that is not listed here, a new one included, needs --config.
 _SAFE_EVERYWHERE = {"format", "seed", "alpha", "min-effect", "baseline", "fail-on", "checks"}
 _SAFE_IN = {
-    "audit sampler": {"top-p", "top-k", "seconds", "batch-sizes"},
+    "audit sampler": {"top-p", "top-k", "min-p", "temperature", "seconds", "batch-sizes"},
     "audit endpoint": {"model", "max-requests", "timeout", "effort", "api", "identify"}
     | {"api-key-env", "other-key-env", "rate", "primes"},
     "proxy": {"profile", "workers", "max-streams", "timeout", "idle-timeout", "shutdown-timeout"},

@@ -1,9 +1,12 @@
 """A top-p sampler before and after Sidelight's takes its place."""
 
+import sys
+
 import numpy as np
 
 from sidelight.checks.sampler.audit import audit_sampler
 from sidelight.demo import plain_sampler
+from sidelight.engines import ENGINES
 from sidelight.files.models import DEFAULT_MODEL
 from sidelight.nucleus.samplers.adapters import Rows, SamplerSpec
 from sidelight.nucleus.samplers.llama_cpp import find_libllama
@@ -19,22 +22,25 @@ _COST_ROWS = 128
 
 def run(plan: Plan) -> Pair:
     rows = text_rows(DEFAULT_MODEL)
+    fixed, fix = "sidelight", "sidelight.sampling.sample_top_p"
     if find_libllama():
         leaky, owner = "llama-cpp", "llama.cpp's"
+        if sys.platform == "linux":
+            fixed, fix = "llama-cpp+sidelight", ENGINES["llama.cpp"].sampler_fix
     else:
         leaky, owner = f"{plain_sampler.__name__}:top_p", "the NumPy one"
         note("llama.cpp is not installed, so a plain NumPy sampler is audited in its place.")
     before, after = (
         audit_sampler(SamplerSpec(name), rows, plan, model=DEFAULT_MODEL, budget_s=_BUDGET_S)
-        for name in (leaky, "sidelight")
+        for name in (leaky, fixed)
     )
     some = rows[plan.rng("cost").choice(len(rows), _COST_ROWS, replace=False)]
-    ours, theirs, transformers = (_mean_s(name, some) for name in ("sidelight", leaky, "hf"))
+    ours, theirs, transformers = (_mean_s(name, some) for name in (fixed, leaky, "hf"))
     cost = (
         f"{theirs / ours:.1f}× the speed of {owner} and {transformers / ours:.0f}× that of "
         "transformers', by mean step time"
     )
-    return Pair(before, after, "Nucleus", "sidelight.sampling.sample_top_p", cost)
+    return Pair(before, after, "Nucleus", fix, cost)
 
 
 def _mean_s(name: str, rows: Rows) -> float:

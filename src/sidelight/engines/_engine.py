@@ -49,6 +49,8 @@ class Engine:
     advice: Mapping[str, str] = field(default_factory=dict)
     """From a check's name to what closes its leak, worded to follow "On ENGINE, "."""
     advice_tested: bool = False
+    sampler_fix: str = ""
+    """The command that starts it with the constant-time sampler."""
 
     @property
     def flag(self) -> str:

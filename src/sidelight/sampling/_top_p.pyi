@@ -14,4 +14,5 @@ def run(
     scratch: NDArray[np.uint8],
     out: NDArray[np.generic],
     /,
-) -> None: ...
+) -> bool:
+    """Whether every row was valid."""

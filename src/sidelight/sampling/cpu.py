@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sidelight.sampling import _top_p
-from sidelight.sampling.request import Request, Task
+from sidelight.sampling.request import INVALID_ROW, Request, Task
 
 _FLOAT16, _BFLOAT16, _FLOAT32, _FLOAT64 = range(4)
 _TYPES = {
@@ -45,12 +45,16 @@ def run_tensor(logits: Any, request: Request) -> Any:
 
 
 def _run(logits: NDArray[Any], logit_type: int, request: Request) -> NDArray[Any]:
-    task, steps, random = request
+    task, steps, random, strict = request
     logits = np.ascontiguousarray(logits)
     vocabulary = logits.shape[-1]
     if getattr(_thread, "vocabulary", 0) < vocabulary:
         _thread.scratch = np.empty(_top_p.scratch_bytes(vocabulary), dtype=np.uint8)
         _thread.vocabulary = vocabulary
     out = np.empty_like(logits) if task is Task.FILTER else np.empty(logits.shape[:-1], np.int64)
-    _top_p.run(path, task, logits, logit_type, vocabulary, steps, random, _thread.scratch, out)
+    valid = _top_p.run(
+        path, task, logits, logit_type, vocabulary, steps, random, _thread.scratch, out
+    )
+    if strict and not valid:
+        raise ValueError(INVALID_ROW)
     return out

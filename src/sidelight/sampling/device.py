@@ -1,16 +1,25 @@
 """Tensors on an accelerator: the C kernel's method as a fixed sequence of torch operations."""
 
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from sidelight.sampling.request import Request, Task
+from sidelight.sampling.request import INVALID_ROW, Request, Task
 
 _TOTAL_WEIGHT = 2.0**44
 _NEGLIGIBLE_LOG = -60.0
+
+
+class Steps(NamedTuple):
+    """As in `request.steps_of`, each a column on the device. None saves the work of a step."""
+
+    temperature: Tensor
+    top_k: Tensor | None = None
+    early_min_p: Tensor | None = None
+    p: Tensor | None = None
+    min_p: Tensor | None = None
 
 
 def run(logits: Tensor, request: Request) -> Tensor:
@@ -19,51 +28,64 @@ def run(logits: Tensor, request: Request) -> Tensor:
     result = without_sync(logits.detach(), request)
     # The one wait for the device, after all the work is queued. NaN passes through the maximum.
     if not logits.amax(-1).isfinite().all():
-        raise ValueError("each row of logits needs a finite value, and no NaN or +inf")
+        raise ValueError(INVALID_ROW)
     return result
 
 
 def without_sync(logits: Tensor, request: Request) -> Tensor:
     rows = logits.reshape(-1, logits.shape[-1])
-    keys, bits = _sortable(rows)
-    wide = rows if rows.dtype is torch.float64 else rows.float()
 
-    def column(values: NDArray[Any], dtype: torch.dtype) -> Tensor:
+    def column(values: object, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.tensor(values, dtype=dtype).to(rows.device, non_blocking=True)[:, None]
 
     temperature, top_k, early_min_p, p, min_p = request.steps.T
-    scaled = (wide - wide.amax(-1, keepdim=True)) / column(temperature, wide.dtype)
-    likelihood = scaled.clamp(min=_NEGLIGIBLE_LOG).float().exp()
-    if early_min_p.any():
-        likelihood = likelihood * (likelihood >= column(early_min_p, torch.float32))
     counts = np.where(top_k > 0, top_k, rows.shape[-1])
-    allowed = rows.isfinite() & (
-        likelihood >= column(np.maximum(early_min_p, min_p), torch.float32)
+    steps = Steps(
+        column(temperature, torch.promote_types(rows.dtype, torch.float32)),
+        column(counts, torch.int64) if (counts < rows.shape[-1]).any() else None,
+        column(early_min_p) if early_min_p.any() else None,
+        column(p) if (p < 1).any() else None,
+        column(min_p) if min_p.any() else None,
     )
-    if (counts < rows.shape[-1]).any():
-        ones = torch.ones_like(keys, dtype=torch.int64)
-        admitted = _best_first(
-            keys, bits, ones, column(counts.clip(max=rows.shape[-1]), torch.int64)
-        )
-        likelihood, allowed = likelihood * admitted, allowed & admitted
-    weights = (likelihood * (_TOTAL_WEIGHT / likelihood.sum(-1, keepdim=True))).round().long()
-    total = weights.sum(-1, keepdim=True)
-    kept = allowed
-    if (p < 1).any():
-        target = (total * column(p, torch.float32)).long().clamp(min=1).minimum(total)
-        kept = allowed & (column(p == 1, torch.bool) | _best_first(keys, bits, weights, target))
-
+    kept, weights = nucleus(rows, steps)
     if request.task is Task.FILTER:
         return torch.where(kept, rows, -torch.inf).reshape(logits.shape)
     if request.task is Task.SIZE:
         return kept.sum(-1).reshape(logits.shape[:-1])
-    running = (weights * kept).cumsum(-1)
-    # The total times a 64-bit fraction, 16 bits at a time so that no product overflows.
-    drawn = torch.zeros_like(total)
+    random = column(request.random.view(np.int64), torch.int64)
+    return draw(weights * kept, random).reshape(logits.shape[:-1])
+
+
+def nucleus(rows: Tensor, steps: Steps) -> tuple[Tensor, Tensor]:
+    """Which tokens are kept, and whole-number weights that are in proportion for those."""
+    keys, bits = _sortable(rows)
+    wide = rows if rows.dtype is torch.float64 else rows.float()
+    scaled = (wide - wide.amax(-1, keepdim=True)) / steps.temperature
+    likelihood = scaled.clamp(min=_NEGLIGIBLE_LOG).float().exp()
+    kept = rows.isfinite()
+    if steps.top_k is not None:
+        kept &= _best_first(keys, bits, torch.ones_like(keys, dtype=torch.int32), steps.top_k)
+    if steps.early_min_p is not None:
+        kept &= likelihood >= steps.early_min_p
+    likelihood = likelihood * kept
+    weights = (likelihood * (_TOTAL_WEIGHT / likelihood.sum(-1, keepdim=True))).round().long()
+    if steps.p is not None:
+        total = weights.sum(-1, keepdim=True)
+        target = (total * steps.p).long().clamp(min=1).minimum(total)
+        kept &= (steps.p == 1) | _best_first(keys, bits, weights, target)
+    if steps.min_p is not None:
+        kept &= likelihood >= steps.min_p
+    return kept, weights
+
+
+def draw(weights: Tensor, random: Tensor) -> Tensor:
+    """`random` is a column of 64-bit words. Even a row of NaN gives a token of the vocabulary."""
+    running = weights.cumsum(-1)
+    # The total times the word as a fraction, 16 bits at a time so that no product overflows.
+    drawn = torch.zeros_like(random)
     for shift in range(0, 64, 16):
-        digits = column((request.random >> shift & 0xFFFF).astype(np.int64), torch.int64)
-        drawn = (drawn + running[:, -1:] * digits) >> 16
-    return (running <= drawn).sum(-1).reshape(logits.shape[:-1])
+        drawn = (drawn + running[:, -1:] * (random >> shift & 0xFFFF)) >> 16
+    return (running[:, :-1] <= drawn).sum(-1)
 
 
 def _sortable(rows: Tensor) -> tuple[Tensor, int]:

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 MAX_VOCABULARY = 1 << 24
+INVALID_ROW = "each row of logits needs a finite value, and no NaN or +inf"
 # Outside this range the kernel's arithmetic could meet denormals.
 _COLDEST, _HOTTEST = 1e-9, 1e9
 _NO_RANDOM = np.empty(0, dtype=np.uint64)
@@ -32,6 +33,8 @@ class Request(NamedTuple):
     """From `steps_of`."""
     random: NDArray[np.uint64] = _NO_RANDOM
     """A word for each row."""
+    strict: bool = True
+    """Whether an invalid row raises. If not, it gives some token of the vocabulary."""
 
 
 def is_tensor(value: object) -> bool:
@@ -105,16 +108,15 @@ def draw_request(
     if seed is not None:
         return Request(Task.DRAW_IN_ORDER, steps, _seeded_words(seed, rows) << np.uint64(32))
     if is_tensor(logits):
-        return Request(Task.DRAW, steps, torch_words(rows))
+        return Request(Task.DRAW, steps, torch_words(rows).numpy().view(np.uint64))
     return Request(Task.DRAW, steps, np.frombuffer(os.urandom(8 * rows), dtype=np.uint64))
 
 
-def torch_words(count: int, generator: Any = None) -> NDArray[np.uint64]:
-    """Random words from a torch generator, or from the default one."""
+def torch_words(count: int, device: Any = "cpu", generator: Any = None) -> Any:
+    """A tensor of random 64-bit words, from the device's default generator if none is given."""
     torch = sys.modules["torch"]
-    words = torch.empty(count, dtype=torch.int64, device=generator.device if generator else "cpu")
-    drawn: NDArray[np.int64] = words.random_(-(1 << 63), None, generator=generator).cpu().numpy()
-    return drawn.view(np.uint64)
+    words = torch.empty(count, dtype=torch.int64, device=device)
+    return words.random_(-(1 << 63), None, generator=generator)
 
 
 def _seeded_words(seed: Any, rows: int) -> NDArray[np.uint64]:

@@ -39,7 +39,9 @@ def audit_sampler(
         Target(kind="sampler", name=spec.name),
         findings,
         seed=plan.seed,
-        settings={"model": model, "top_p": spec.top_p, "top_k": spec.top_k, "rows": len(rows)},
+        settings={"model": model, "top_p": spec.top_p, "top_k": spec.top_k, "rows": len(rows)}
+        | ({"min_p": spec.min_p} if spec.min_p else {})
+        | ({"temperature": spec.temperature} if spec.temperature != 1 else {}),
         required=names if checks else (),
     )
 
@@ -49,4 +51,8 @@ def _run(check: ModuleType, session: Session, plan: Plan) -> Finding:
         finding: Finding = check.run(session, plan)
     except UnavailableError as error:
         finding = check.CHECK.skipped(str(error), details=error.details)
+    engine = session.spec.engine
+    if finding.fix and engine and not session.spec.is_fixed:
+        fix = f"Start {engine.title} as `{engine.sampler_fix}`."
+        finding = finding.model_copy(update={"fix": fix})
     return finding

@@ -16,7 +16,11 @@ _LARGEST_BATCH = 512
 @audit_command
 def command(
     sampler: Annotated[
-        str, typer.Option(help="hf, hf-2020, llama-cpp, sidelight, or your MODULE:FUNCTION.")
+        str,
+        typer.Option(
+            help="hf, hf-2020, sidelight, llama-cpp, llama-cpp+sidelight, vllm, vllm+sidelight, "
+            "or your MODULE:FUNCTION."
+        ),
     ] = "hf",
     model: Annotated[str, typer.Option(help="A Hugging Face name or folder.")] = DEFAULT_MODEL,
     text: Annotated[
@@ -24,6 +28,8 @@ def command(
     ] = None,
     top_p: Annotated[float, typer.Option(help="The nucleus's share of the probability.")] = 0.9,
     top_k: Annotated[int, typer.Option(min=0, help="Applied before top-p; 0 is off.")] = 0,
+    min_p: Annotated[float, typer.Option(help="Applied where the engine applies it.")] = 0.0,
+    temperature: Annotated[float, typer.Option(help="Likewise.")] = 1.0,
     checks: Annotated[
         str | None,
         typer.Option(
@@ -47,7 +53,7 @@ def command(
     from sidelight.nucleus.samplers.adapters import SamplerSpec
     from sidelight.nucleus.samplers.sample_text import text_rows
 
-    spec = SamplerSpec(sampler, top_p, top_k)
+    spec = SamplerSpec(sampler, top_p, top_k, min_p=min_p, temperature=temperature)
     named = None if checks is None else selected(checks.split(","), CHECKS)
     batches = _batches(batch_sizes)
     yield Target(kind="sampler", name=spec.name)

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from sidelight.engines import ENGINES, Engine
 from sidelight.errors import SidelightError
 from sidelight.files.models import load_named
 from sidelight.nucleus.samplers.llama_cpp import LlamaSampler
@@ -39,6 +40,8 @@ class SamplerSpec:
     top_k: int = 0
     batch: int = 1
     """Rows in a step. A sampler that takes no such batch raises `UnavailableError` when built."""
+    min_p: float = 0.0
+    temperature: float = 1.0
 
     def __post_init__(self) -> None:
         check_top_p(self.top_p)
@@ -48,6 +51,19 @@ class SamplerSpec:
             )
         if self.top_k and self.name not in _BUILT_IN:
             raise SidelightError("--top-k is for the built-in samplers; set it in your function")
+        if not (0 <= self.min_p <= 1 and 0 < self.temperature <= 1000):
+            raise SidelightError("--min-p lies from 0 to 1, and --temperature above 0, up to 1000")
+        if (self.min_p or self.temperature != 1) and not (self.engine or self.is_fixed):
+            raise SidelightError("--min-p and --temperature are for vllm, llama-cpp and sidelight")
+
+    @property
+    def engine(self) -> Engine | None:
+        flag = self.name.removesuffix("+sidelight")
+        return next((engine for engine in ENGINES.values() if engine.flag == flag), None)
+
+    @property
+    def is_fixed(self) -> bool:
+        return self.name in _BUILT_IN and self.name.endswith("sidelight")
 
     def build(self, vocabulary: int) -> Sampler:
         return _BUILT_IN.get(self.name, _users)(self, vocabulary)
@@ -64,7 +80,9 @@ class _OnBuffer:
 
     def size(self, row: Rows) -> int:
         k = min(self._spec.top_k or len(row), len(row))
-        return int(nucleus_sizes(np.partition(row, -k)[-k:], self._spec.top_p))
+        return int(
+            nucleus_sizes(np.partition(row, -k)[-k:] / self._spec.temperature, self._spec.top_p)
+        )
 
 
 def _buffer(spec: SamplerSpec, vocabulary: int) -> Rows:
@@ -114,12 +132,25 @@ def _transformers_2020(spec: SamplerSpec, vocabulary: int) -> Sampler:
 
 def _sidelight(spec: SamplerSpec, vocabulary: int) -> Sampler:
     logits = _buffer(spec, vocabulary)
-    return _OnBuffer(spec, logits, partial(sample_top_p, logits, spec.top_p, top_k=spec.top_k))
+    step = partial(sample_top_p, top_k=spec.top_k, min_p=spec.min_p, temperature=spec.temperature)
+    return _OnBuffer(spec, logits, partial(step, logits, spec.top_p))
 
 
 def _llama_cpp(spec: SamplerSpec, vocabulary: int) -> Sampler:
     _one_row_only(spec)
-    return LlamaSampler(vocabulary, spec.top_p, spec.top_k)
+    settings = spec.top_p, spec.top_k, spec.min_p, spec.temperature
+    return LlamaSampler(vocabulary, *settings, preloaded=spec.is_fixed)
+
+
+def _vllm(spec: SamplerSpec, vocabulary: int) -> Sampler:
+    if not find_spec("vllm"):
+        raise SidelightError("vLLM was not found: install Sidelight in vLLM's own environment")
+    from sidelight.nucleus.samplers.vllm import sampling_step
+
+    logits = np.zeros((spec.batch, vocabulary), dtype=np.float32)
+    settings = {"top_p": spec.top_p, "top_k": spec.top_k, "min_p": spec.min_p}
+    step = sampling_step(logits, settings | {"temperature": spec.temperature}, fixed=spec.is_fixed)
+    return _OnBuffer(spec, logits, step)
 
 
 def _users(spec: SamplerSpec, vocabulary: int) -> Sampler:
@@ -170,5 +201,8 @@ _BUILT_IN: dict[str, Callable[[SamplerSpec, int], Sampler]] = {
     "hf": _transformers,
     "hf-2020": _transformers_2020,
     "llama-cpp": _llama_cpp,
+    "llama-cpp+sidelight": _llama_cpp,
     "sidelight": _sidelight,
+    "vllm": _vllm,
+    "vllm+sidelight": _vllm,
 }

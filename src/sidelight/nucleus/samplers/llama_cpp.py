@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sidelight.errors import SidelightError
+from sidelight.sampling import preload
 
 _CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
 
@@ -27,11 +28,15 @@ class _ChainSettings(ctypes.Structure):
 _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "llama_sampler_chain_init": (c_void_p, [_ChainSettings]),
     "llama_sampler_chain_add": (None, [c_void_p, c_void_p]),
-    "llama_sampler_init_top_k": (c_void_p, [c_int32]),
-    "llama_sampler_init_top_p": (c_void_p, [c_float, c_size_t]),
-    "llama_sampler_init_dist": (c_void_p, [c_uint32]),
     "llama_sampler_apply": (None, [c_void_p, POINTER(_Candidates)]),
     "llama_sampler_free": (None, [c_void_p]),
+}
+_STEP_ARGUMENTS: dict[str, list[type]] = {
+    "top_k": [c_int32],
+    "top_p": [c_float, c_size_t],
+    "min_p": [c_float, c_size_t],
+    "temp": [c_float],
+    "dist": [c_uint32],
 }
 
 
@@ -63,19 +68,31 @@ def _library() -> ctypes.CDLL:
 
 
 class LlamaSampler:
-    """Top-k if it is on, top-p, then the draw, as llama-server chains them."""
+    """Top-k, top-p, min-p, temperature and the draw, as llama-server chains them.
 
-    def __init__(self, vocabulary: int, top_p: float, top_k: int) -> None:
+    With `preloaded`, the steps come from the library of `sidelight preload`, as they would there.
+    """
+
+    def __init__(
+        self,
+        vocabulary: int,
+        top_p: float,
+        top_k: int,
+        min_p: float = 0.0,
+        temperature: float = 1.0,
+        *,
+        preloaded: bool = False,
+    ) -> None:
         library = _library()
+        maker = ctypes.CDLL(str(preload.library())) if preloaded else library
         self._apply = library.llama_sampler_apply
         self._chain = library.llama_sampler_chain_init(_ChainSettings(no_perf=True))
         weakref.finalize(self, library.llama_sampler_free, self._chain)
-        for stage in (
-            library.llama_sampler_init_top_k(top_k),
-            library.llama_sampler_init_top_p(top_p, 0),
-            library.llama_sampler_init_dist(0),
-        ):
-            library.llama_sampler_chain_add(self._chain, stage)
+        given = [(top_k,), (top_p, 0), (min_p, 0), (temperature,), (0,)]
+        for (step, takes), arguments in zip(_STEP_ARGUMENTS.items(), given, strict=True):
+            make = getattr(maker, f"llama_sampler_init_{step}")
+            make.restype, make.argtypes = c_void_p, takes
+            library.llama_sampler_chain_add(self._chain, make(*arguments))
         self._ids = np.arange(vocabulary, dtype=np.int32)
         self._tokens = np.zeros(vocabulary, dtype=_CANDIDATE)
         self._candidates = _Candidates()
@@ -92,4 +109,4 @@ class LlamaSampler:
     def size(self, row: NDArray[np.float32]) -> int:
         self.load(row)
         self.step()
-        return int(self._candidates.size)
+        return int(np.isfinite(self._tokens["logit"][: self._candidates.size]).sum())

@@ -1,0 +1,86 @@
+"""The hooks for vLLM's Model Runner V2: the default on GPUs, and from 0.34 the only runner."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sidelight.sampling.vllm import steps
+from sidelight.sampling.vllm.hooks import parameters, refusal
+
+_ROWS = "logits expanded_idx_mapping idx_mapping idx_mapping_np pos input_ids expanded_local_pos"
+
+
+def replace_steps(sampler: Any) -> None:
+    names = parameters(sampler, "sample", _ROWS)
+    if "skip_top_k_top_p" not in parameters(sampler, "apply_sampling_params", _ROWS):
+        raise refusal("its sampler can no longer apply penalties without top-k and top-p")
+    for step in ("apply_temperature", "apply_min_p"):
+        parameters(sampler.sampling_states, step, "logits")
+        setattr(sampler.sampling_states, step, lambda *_: None)
+
+    def sample(*arguments: Any, **options: Any) -> tuple[Tensor, Tensor]:
+        given = dict(zip(names, arguments, strict=False)) | options
+        return _draw(sampler, given, wants_logprobs=given.pop("return_logprobs", False))
+
+    sampler.sample = sample
+
+
+def replace_verification(verifier: Any) -> None:
+    sampler = verifier.sampler
+    names = parameters(verifier, "_verify", "logits draft_logits draft_sampled pos cu_num_logits")
+    needed = set(parameters(sampler, "apply_sampling_params", _ROWS))
+    if sampler.trace_replay_state is not None:
+        raise refusal("it does not cover trace replay together with speculation")
+
+    def verify(*arguments: Any, **options: Any) -> tuple[Tensor, Tensor, Tensor]:
+        """Each request has a row for its last token, then one for each draft."""
+        given = dict(zip(names, arguments, strict=False)) | options
+        given["input_ids"] = given["draft_sampled"]
+        taken = {name: value for name, value in given.items() if name in needed}
+        drawn, logits = _draw(sampler, taken, wants_logprobs=True)
+        bounds, last = given["cu_num_logits"].long(), len(drawn) - 1
+        places = torch.arange(verifier.num_speculative_steps + 1, device=drawn.device)
+        rows = bounds[:-1, None] + places
+        tokens = drawn[rows.clamp(max=last)]
+        drafts = given.get("verify_draft_sampled", given["input_ids"])[(rows + 1).clamp(max=last)]
+        accepted = steps.accepted_runs(tokens, drafts, rows + 1 < bounds[1:, None])
+        return logits, tokens, accepted.int() + 1
+
+    verifier._verify = verify
+
+
+def _draw(sampler: Any, given: dict[str, Any], *, wants_logprobs: bool) -> tuple[Tensor, Tensor]:
+    """A token for each row, and the logits, which have the steps applied only if they are read."""
+    logits = sampler.apply_sampling_params(**given, skip_top_k_top_p=True)
+    states, rows = sampler.sampling_states, given["expanded_idx_mapping"]
+
+    def unless_all(name: str, unused: float) -> Tensor | None:
+        on_host, on_device = _both_copies(states, name)
+        return None if (on_host[given["idx_mapping_np"]] == unused).all() else on_device[rows]
+
+    settings = steps.Settings(
+        unless_all("temperature", 0),
+        unless_all("min_p", 0),
+        unless_all("top_k", states.vocab_size),
+        unless_all("top_p", 1),
+    )
+    # As in vLLM, the seed and the position decide a draw, whatever else is in the batch.
+    random = _mixed(_mixed(_both_copies(states, "seeds")[1][rows]) + given["pos"])
+    tokens = steps.draw(logits, settings, random)
+    reported = wants_logprobs and sampler.logprobs_mode.startswith("processed")
+    if reported or sampler.return_sampling_mask:
+        logits = steps.processed(logits, settings)
+    return tokens, logits
+
+
+def _both_copies(states: Any, name: str) -> tuple[Any, Tensor]:
+    values = getattr(states, name)
+    return (values.numpy(), values) if isinstance(values, Tensor) else (values.np, values.gpu)
+
+
+def _mixed(words: Tensor) -> Tensor:
+    """SplitMix64's mixing, in signed arithmetic."""
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        words = (words ^ (words >> shift & (1 << 64 - shift) - 1)) * (factor - (1 << 64))
+    return words

@@ -1,0 +1,106 @@
+"""What needs no vLLM: the steps on tensors, and the refusals. A stand-in takes its place."""
+
+import importlib
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from sidelight.errors import SidelightError
+from sidelight.sampling.request import torch_words
+from tests.sampling.reference import assert_follows, nucleus, tied_and_masked
+
+PLUGIN = "sidelight.sampling.vllm"
+REQUESTS = [(0.7, 0, 300, 0.9), (1.5, 0.2, 300, 0.6), (1, 0, 20, 1), (0, 0, 300, 1)]
+
+
+@pytest.fixture
+def load(monkeypatch):
+    def loaded(version="0.30.0+cpu"):
+        monkeypatch.setitem(sys.modules, "vllm", SimpleNamespace(__version__=version))
+        for name in [name for name in sys.modules if name.startswith(PLUGIN)]:
+            monkeypatch.delitem(sys.modules, name)
+        return importlib.import_module(PLUGIN)
+
+    return loaded
+
+
+@pytest.fixture
+def steps(load):
+    return load().runner_v1.steps
+
+
+def settings_of(steps, repeats):
+    temperature, min_p, top_k, top_p = torch.tensor(REQUESTS).repeat(repeats, 1).T
+    return steps.Settings(temperature, min_p, top_k.int(), top_p)
+
+
+@pytest.mark.parametrize("draw", ["draw", "draw_on_device"])
+def test_each_request_of_a_batch_has_its_own_settings_in_vllms_order(steps, draw):
+    row, settings = tied_and_masked(np.float32), settings_of(steps, 3000)
+    torch.manual_seed(0)
+    logits = torch.from_numpy(row).expand(12_000, -1)
+    tokens = getattr(steps, draw)(logits, settings, torch_words(12_000)).view(-1, 4).T.numpy()
+    reported = steps.processed(logits[:4], settings_of(steps, 1)).softmax(-1)
+    for at, (temperature, min_p, top_k, p) in enumerate(REQUESTS[:3]):
+        expected = nucleus(row, p, temperature, top_k, early_min_p=min_p)
+        assert_follows(tokens[at], expected)
+        assert np.allclose(reported[at], expected, atol=1e-6)
+    assert set(tokens[3]) == {row.argmax()}
+
+
+@pytest.mark.parametrize("draw", ["draw", "draw_on_device"])
+@pytest.mark.parametrize("value", [np.nan, -np.nan, np.inf, -np.inf])
+def test_a_row_that_is_no_distribution_does_not_stop_the_engine(steps, draw, value):
+    logits = torch.full((4, 300), value)
+    tokens = getattr(steps, draw)(logits, settings_of(steps, 1), torch_words(4))
+    assert all(0 <= token < 300 for token in tokens)
+
+
+def test_a_draw_on_a_device_never_reads_a_value_back(steps):
+    """A meta tensor has no values, so any wait for the device would raise."""
+    settings = steps.Settings(*(values.to("meta") for values in settings_of(steps, 1)))
+    logits = torch.empty(4, 300, device="meta", dtype=torch.bfloat16)
+    assert steps.draw(logits, settings, torch_words(4, "meta")).shape == (4,)
+    assert steps.processed(logits, settings).shape == (4, 300)
+
+
+def test_an_unknown_release_is_refused_unless_it_is_named(load, monkeypatch, caplog):
+    with pytest.raises(SidelightError, match=r"this is 0\.99\.1.*SIDELIGHT_VLLM_RELEASE=0\.99"):
+        load("0.99.1")
+    monkeypatch.setenv("SIDELIGHT_VLLM_RELEASE", "0.99")
+    load("0.99.1")
+    assert "may bypass" in caplog.text
+
+
+def instance_of(name, **members):
+    module, _, name = name.rpartition(".")
+    return type(name, (), {"__module__": module, **members})()
+
+
+@pytest.mark.parametrize(
+    ("runner", "reason"),
+    [
+        (SimpleNamespace(), "has no sampler"),
+        (SimpleNamespace(sampler=instance_of("vllm.WatermarkSampler")), "WatermarkSampler"),
+        (
+            SimpleNamespace(
+                sampler=instance_of("vllm.v1.sample.sampler.Sampler", sample=lambda self, rows: 0)
+            ),
+            r"Sampler\.sample\(logits, .*\) is gone or has changed",
+        ),
+    ],
+)
+def test_a_worker_whose_sampler_cannot_be_replaced_does_not_start(load, runner, reason):
+    class Base:
+        model_runner, vllm_config = runner, SimpleNamespace(speculative_config=None)
+
+    class Worker(Base):
+        def load_model(self):
+            pass
+
+    Worker.__bases__ += (load().ConstantTime,)  # as vLLM does it
+    with pytest.raises(SidelightError, match=reason):
+        Worker().load_model()
