@@ -79,6 +79,7 @@ def steps_of(
 
 def _per_row(name: str, value: Any, batch: tuple[int, ...], highest: float) -> Any:
     """A number as it is, since arrays are slow to make, and anything else as one value a row."""
+    values: Any
     if isinstance(value, float | int):
         values, in_range = value, 0 <= value <= highest
     else:

@@ -64,7 +64,7 @@ def metadata_for(requests: Sequence[Any], vocabulary: int) -> Any:
     count = len(requests)
     config = SimpleNamespace(scheduler_config=SimpleNamespace(max_num_seqs=count))
     min_p = MinPLogitsProcessor(config, _CPU, False)
-    added = [(row, request, [], []) for row, request in enumerate(requests)]
+    added: list[Any] = [(row, request, [], []) for row, request in enumerate(requests)]
     min_p.update_state(BatchUpdate(batch_size=count, removed=[], added=added, moved=[]))
     temperature = torch.tensor([float(request.temperature) for request in requests])
     top_p = torch.tensor([float(request.top_p) for request in requests])
