@@ -18,6 +18,7 @@ def test_every_check_has_a_question_a_fix_and_a_page_that_says_who_sees_it(name)
     assert check.name == name
     assert check.question.endswith("?")
     assert check.fix
+    assert check.gives_away
     page = (DOCS / "checks" / f"{name}.md").read_text()
     assert set(HEADINGS) <= set(re.findall(r"^#+ (.*)$", page.replace("`", ""), re.MULTILINE))
 

@@ -1,8 +1,9 @@
 """The conditions under which a call in this process is timed."""
 
 import gc
+import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
 
@@ -17,3 +18,20 @@ def undisturbed() -> Iterator[None]:
             restore.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(1)
         yield
+
+
+@contextmanager
+def time_queued() -> Iterator[Callable[[], int]]:
+    """A clock of the nanoseconds for which this thread was ready to run, but had no core.
+
+    Sleeping and waiting for a device do not count. Without Linux's statistics it stands still.
+    """
+    try:
+        statistics = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
+    except OSError:
+        yield int
+        return
+    try:
+        yield lambda: int(os.pread(statistics, 96, 0).split()[1])
+    finally:
+        os.close(statistics)

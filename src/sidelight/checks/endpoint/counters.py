@@ -21,6 +21,7 @@ from sidelight.stream.records import Reply
 CHECK = Check(
     name="counters",
     question="Do response fields or status routes state what the cache and the drafter did?",
+    gives_away="What other tenants sent, and how it was served",
     observer="tenant",
     severity="medium",
     fix="Remove these fields and close these routes at your gateway, or put `sidelight proxy` in "

@@ -23,6 +23,7 @@ from sidelight.stream.oracle.search import SWEEP_PROBES, signal_to_noise
 CHECK = Check(
     name="draft-oracle",
     question="Can a planted canary be recovered from latency, token by token?",
+    gives_away="Another tenant's text, a token at a time",
     observer="tenant",
     severity="high",
     fix="Turn speculative decoding off, or keep its drafts apart for each tenant.",

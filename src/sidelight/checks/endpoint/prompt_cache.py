@@ -22,6 +22,7 @@ from sidelight.stream.client.workload import Cost, Workload
 CHECK = Check(
     name="prompt-cache",
     question="Does one key's prompt speed up another key's?",
+    gives_away="Whether another tenant has sent a given prompt",
     observer="tenant",
     severity="high",
     fix="Give each tenant its own cache or turn caching off, or put `sidelight proxy` in front.",

@@ -26,6 +26,7 @@ from sidelight.stream.records import KEPT_TRACES, Reply, stored
 CHECK = Check(
     name="speculation-bursts",
     question="Do arrival times show how many draft tokens were accepted?",
+    gives_away="Which parts of an answer were predictable",
     observer="network",
     severity="medium",
     fix="Turn speculative decoding off, or put `sidelight proxy` in front to keep its speed.",

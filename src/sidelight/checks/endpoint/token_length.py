@@ -27,6 +27,7 @@ from sidelight.stream.records import Reply, stored
 CHECK = Check(
     name="token-length",
     question="Do sizes on the wire follow token lengths?",
+    gives_away="The length of each token, from which text can be guessed",
     observer="network",
     severity="high",
     fix="No engine setting hides this: put `sidelight proxy` in front, which sends chunks of one "

@@ -15,6 +15,7 @@ from sidelight.stream.records import Trace, stored
 CHECK = Check(
     name="topic",
     question="Do sizes and gaps tell two sets of prompts apart?",
+    gives_away="What a conversation is about",
     observer="network",
     severity="high",
     fix=token_length.CHECK.fix,

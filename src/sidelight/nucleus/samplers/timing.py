@@ -2,13 +2,14 @@
 
 import math
 import time
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from sidelight.nucleus.samplers.adapters import Rows, Sampler
-from sidelight.stats.stopwatch import undisturbed
+from sidelight.stats.stopwatch import time_queued, undisturbed
 
 _STAGED_ROWS, _FEWEST_STAGED_STEPS = 16, 4
 _FEWEST_BATCHES = 16
@@ -48,13 +49,15 @@ class Bench:
         staged = np.empty((steps, *order.shape[1:], self.rows.shape[1]), dtype=np.float32)
         load, step, clock = self.sampler.load, self.sampler.step, time.perf_counter_ns
         elapsed_ns = []
-        with undisturbed():
+        # A batch outlasts the scheduler's turn, so on a busy machine most steps hold a wait.
+        with undisturbed(), time_queued() if order.ndim > 1 else nullcontext(int) as queued:
             for start in range(0, len(order), steps):
                 some = order[start : start + steps]
                 self.rows.take(some, axis=0, out=staged[: len(some)], mode="clip")
                 for logits in staged[: len(some)]:
                     load(logits)
-                    began = clock()
+                    began = clock() - queued()
                     step()
-                    elapsed_ns.append(clock() - began)
+                    waited = queued()
+                    elapsed_ns.append(clock() - waited - began)
         return np.array(elapsed_ns, np.float64) / 1e9
