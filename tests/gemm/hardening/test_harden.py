@@ -1,5 +1,7 @@
 import copy
 import pickle
+from itertools import pairwise
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
@@ -7,8 +9,13 @@ from hypothesis import strategies as st
 
 torch = pytest.importorskip("torch")
 from torch import nn  # noqa: E402
+from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 
 from sidelight.gemm import harden  # noqa: E402
+from sidelight.gemm.hardening import pacing  # noqa: E402
+from sidelight.gemm.network import RUN_TILES  # noqa: E402
+
+PACED = {"tile": (8, 16, 8), "pause_ms": 0.5}
 
 
 def assert_same(model, *inputs, **options):
@@ -93,7 +100,98 @@ def test_products_that_cannot_be_tiled_are_refused_and_not_run_bare(model, shape
         harden(model)(*inputs)
 
 
-@pytest.mark.parametrize("options", [{"budget": 0}, {"budget": 1.5}, {"tile": (1, 2, 2)}])
+@pytest.mark.parametrize(
+    "options", [{"budget": 0}, {"budget": 1.5}, {"tile": (1, 2, 2)}, {"pause_ms": 0}]
+)
 def test_bad_settings_are_refused(options):
     with pytest.raises(ValueError, match="must be"):
         harden(nn.Linear(2, 2), **options)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"bias": False}, {"num_layers": 2, "bidirectional": True, "batch_first": True}],
+)
+def test_an_lstm_is_tiled_with_onednn_left_on(options):
+    assert_same(nn.LSTM(5, 7, **options), torch.randn(3, 4, 5))
+    assert_same(nn.GRU(5, 7, **options), torch.randn(3, 4, 5))
+
+
+@torch.library.custom_op("tests::through_torch", mutates_args=())
+def through_torch(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    return (x @ weight).relu()
+
+
+@torch.library.custom_op("tests::in_bfloat16", mutates_args=())
+def in_bfloat16(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    return (x.bfloat16() @ weight.bfloat16()).float()
+
+
+@torch.library.custom_op("tests::own_loops", mutates_args=())
+def own_loops(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    return torch.from_numpy(x.numpy() @ weight.detach().numpy())
+
+
+class Custom(nn.Module):
+    def __init__(self, operation):
+        super().__init__()
+        self.name, self.weight = operation, nn.Parameter(torch.randn(6, 9))
+
+    def forward(self, x):
+        return getattr(torch.ops.tests, self.name)(x, self.weight)
+
+
+def test_a_custom_operation_is_tiled_or_refused():
+    assert_same(Custom("through_torch"), torch.randn(4, 6))
+    for name, cause in (("in_bfloat16", "not torch.bfloat16"), ("own_loops", "loops of its own")):
+        with pytest.raises(NotImplementedError, match=cause):
+            harden(Custom(name))(torch.randn(4, 6))
+
+
+def test_nothing_is_done_between_the_tiles_of_a_product():
+    class Log(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            names.append(func.overloadpacket.__name__)
+            return func(*args, **(kwargs or {}))
+
+    names, layer, x = [], harden(nn.Linear(40, 50), tile=(8, 16, 8)), torch.randn(20, 40)
+    with Log():
+        layer(x)
+    first = names.index("addmm_")
+    assert names[first : first + layer.tiles_used] == ["addmm_"] * layer.tiles_used
+
+
+@settings(max_examples=15)
+@given(*[st.integers(1, 70)] * 3, st.sampled_from([torch.float32, torch.float64]))
+def test_any_paced_linear_layer_gives_the_same_output(batch, inputs, outputs, dtype):
+    layer = nn.Linear(inputs, outputs, dtype=dtype)
+    assert_same(layer, torch.randn(batch, inputs, dtype=dtype), **PACED)
+
+
+def test_paced_convolutions_attention_and_lstms_give_the_same_output():
+    assert_same(nn.Conv2d(4, 6, 3, groups=2), torch.randn(2, 4, 9, 9), **PACED)
+    assert_same(nn.TransformerEncoderLayer(32, 4, 48), torch.randn(9, 2, 32), **PACED)
+    assert_same(nn.LSTM(5, 7), torch.randn(3, 2, 5), **PACED)
+
+
+def test_paced_networks_with_one_budget_run_on_the_same_addresses_and_clock(monkeypatch):
+    runs, now = [], [0]
+
+    def monotonic_ns():
+        now[0] += 1000
+        return now[0]
+
+    def accumulate(steps):
+        runs.append((now[0], [[tile.data_ptr() for tile in step] for step in steps]))
+
+    monkeypatch.setattr(pacing, "time", SimpleNamespace(monotonic_ns=monotonic_ns))
+    monkeypatch.setattr(pacing, "accumulate", accumulate)
+    seen = []
+    for widths in ([30, 90], [30, 8, 200, 16, 90]):
+        model = nn.Sequential(*(nn.Linear(a, b) for a, b in pairwise(widths)))
+        runs, now[0] = [], 0
+        harden(model, budget=30 * RUN_TILES, **PACED)(torch.randn(8, 30))
+        seen.append(runs)
+    assert seen[0] == seen[1]
+    assert [len(steps) for _, steps in runs] == [RUN_TILES] * 30
+    assert min(later[0] - earlier[0] for earlier, later in pairwise(runs)) >= 500_000

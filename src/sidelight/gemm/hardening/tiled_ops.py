@@ -1,34 +1,19 @@
 """Replaces each of torch's matrix products with a tiled one, as it is dispatched."""
 
 import math
-import re
 from collections.abc import Callable, Sequence
-from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
+from sidelight.gemm.hardening.operations import COMPOSITE, is_custom, kind_of
+from sidelight.gemm.hardening.pacing import Pacer
 from sidelight.gemm.hardening.tiles import Bands, Tile, cut, multiply, tile_count
 
-# Operations that multiply matrices inside one kernel. Running them would undo the defence quietly.
-_UNTILED = re.compile(
-    r"rnn|lstm|gru|conv(olution|_|\dd)|attention|_transformer_|trilinear|linear|matmul|mm$|cdist"
-    r"|euclidean_dist|addmv"
-)
-_NOT_PRODUCTS = re.compile(r"upsample|interpolat")
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
-
-
-@cache
-def _kind_of(func: Any) -> tuple[str, bool, bool]:
-    """An operation's name, whether C++ builds it from others, and whether it multiplies."""
-    name = func.overloadpacket.__name__
-    known = torch._C._dispatch_has_kernel(func.name())
-    composite = known and torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), _COMPOSITE)
-    multiplies = _UNTILED.search(name.removesuffix("_")) and not _NOT_PRODUCTS.search(name)
-    return name, composite, bool(multiplies)
+_ON_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 
 
 class _Kept(NamedTuple):
@@ -55,6 +40,10 @@ class CutWeights:
         )
         self._storages = {address: self._storages.get(address, {}) for address in addresses}
 
+    def holds(self, value: Any) -> bool:
+        plain = isinstance(value, Tensor) and value.layout == torch.strided and value.dim() > 1
+        return plain and value.untyped_storage().data_ptr() in self._storages
+
     def cut(self, matrix: Tensor, tile: Tile, owner: Tensor, *, left: bool) -> Bands:
         views = self._storages.get(matrix.untyped_storage().data_ptr())
         if views is None:
@@ -71,17 +60,19 @@ class CutWeights:
 
 
 class TiledOps(TorchDispatchMode):
-    def __init__(self, tile: Tile, weights: CutWeights) -> None:
+    def __init__(self, tile: Tile, weights: CutWeights, pacer: Pacer | None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.tiles = 0
         self.dtype = torch.float32
-        self._tile, self._weights = tile, weights
+        self._tile, self._weights, self._pacer = tile, weights, pacer
         self._tiled: dict[str, Callable[..., Any]] = {
             "mm": self._mm,
             "bmm": self._mm,
             "addmm": self._addmm,
             "baddbmm": self._addmm,
             "mv": lambda a, b: self._mm(a, b[:, None])[:, 0],
+            "dot": lambda a, b: self._mm(a[None], b[:, None])[0, 0],
+            "mkldnn_rnn_layer": self._lstm,
             "convolution": self._convolution,
             "_scaled_dot_product_flash_attention_for_cpu": self._attention,
         }
@@ -91,19 +82,35 @@ class TiledOps(TorchDispatchMode):
         return False  # or torch imports its compiler, and enters it for every operation
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, composite, multiplies = _kind_of(func)
+        name, composite, multiplies = kind_of(func)
         kwargs = dict(kwargs or {})
-        if tiled := self._tiled.get(name.removesuffix("_")):
+        if is_custom(func) and not composite:
+            return self._custom(func, args, kwargs)
+        if not is_custom(func) and (tiled := self._tiled.get(name.removesuffix("_"))):
             out = args[0] if name.endswith("_") else kwargs.pop("out", None)
             result = tiled(*args, **kwargs)
+            if self._pacer:
+                self._pacer.flush()
             return result if out is None else out.resize_(result.shape).copy_(result)
         if composite:
             # Under inference_mode, `linear` and the like arrive whole.
             with self:
-                return func._op_dk(_COMPOSITE, *args, **kwargs)
+                return func._op_dk(COMPOSITE, *args, **kwargs)
         if multiplies:
             raise NotImplementedError(f"harden cannot tile {func}, whose products would still show")
         return func(*args, **kwargs)
+
+    def _custom(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """Its own code runs under this mode, which tiles the products that it asks torch for."""
+        tiles, given = self.tiles, tree_leaves((args, kwargs))
+        with self:
+            result = func.redispatch(_ON_CPU, *args, **kwargs)
+        weighted = any(
+            isinstance(leaf, torch.ScriptObject) or self._weights.holds(leaf) for leaf in given
+        )
+        if self.tiles == tiles and (weighted or kind_of(func)[2]):
+            raise NotImplementedError(f"harden cannot tile {func}, which runs loops of its own")
+        return result
 
     def _multiply(self, a: Tensor, b: Tensor, owners: tuple[Tensor, Tensor], out: Tensor) -> None:
         if a.device.type != "cpu" or a.dtype not in (torch.float32, torch.float64):
@@ -122,6 +129,9 @@ class TiledOps(TorchDispatchMode):
         else:
             self.tiles += tiles
             self.dtype = a.dtype
+            if self._pacer:
+                self._pacer.multiply(a, b, out)
+                return
             left = self._weights.cut(a, self._tile, owners[0], left=True)
             multiply(left, self._weights.cut(b, self._tile, owners[1], left=False), out)
 
@@ -166,6 +176,19 @@ class TiledOps(TorchDispatchMode):
             self._multiply(f, c, (weight, images), out)
         result = result.unflatten(1, (len(images), *places)).transpose(0, 1).contiguous()
         return result if bias is None else result.add_(bias.view(-1, *[1] * len(axes)))
+
+    def _lstm(self, steps: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+        """One direction of one layer, which torch would hand to oneDNN whole. Time comes first."""
+        inward, onward, *biases, hidden, cell, reverse = rest[:7]
+        has_biases = rest[11]
+        gates = self._mm(steps.flatten(0, 1), inward.T).unflatten(0, steps.shape[:2])
+        gates += sum(biases) if has_biases else 0
+        outputs = steps.new_empty(len(steps), *hidden.shape)
+        for at in range(len(steps))[:: -1 if reverse else 1]:
+            enter, forget, new, leave = self._addmm(gates[at], hidden, onward.T).chunk(4, 1)
+            cell = forget.sigmoid() * cell + enter.sigmoid() * new.tanh()
+            outputs[at] = hidden = leave.sigmoid() * cell.tanh()
+        return outputs, hidden, cell, steps.new_empty(0, dtype=torch.uint8)
 
     def _attention(
         self,

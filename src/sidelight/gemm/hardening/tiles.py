@@ -1,7 +1,8 @@
 """Matrix products of any shape, computed as BLAS calls of one shape."""
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import repeat
 from math import prod
 
 import torch
@@ -31,7 +32,7 @@ class _Scratch(threading.local):
         return memory[:count], tiles
 
 
-_scratch = _Scratch()
+scratch = _Scratch()
 
 
 def _fresh(count: int, height: int, width: int, dtype: torch.dtype) -> _Tiles:
@@ -68,7 +69,7 @@ def cut(matrix: Tensor, tile: Tile, *, left: bool, keep: bool) -> Bands:
     height, width = (tile[0], tile[2]) if left else (tile[2], tile[1])
     down, across = blocks(matrix.shape[0], height), blocks(matrix.shape[1], width)
     size = down * across, height, width, matrix.dtype
-    memory, tiles = _fresh(*size) if keep else _scratch.tiles("A" if left else "B", *size)
+    memory, tiles = _fresh(*size) if keep else scratch.tiles("A" if left else "B", *size)
     bands, depth = (down, across) if left else (across, down)
     grid = memory.view(bands, depth, height, width).permute((0, 2, 1, 3) if left else (1, 2, 0, 3))
     if rest := matrix.shape[0] % height:
@@ -82,22 +83,28 @@ def cut(matrix: Tensor, tile: Tile, *, left: bool, keep: bool) -> Bands:
 
 def multiply(left: Bands, right: Bands, result: Tensor) -> None:
     height, width = left[0][0].shape[0], right[0][0].shape[1]
-    memory, sums = _scratch.tiles("C", len(left) * len(right), height, width, result.dtype)
-    for across, other in enumerate(right):
-        for down, band in enumerate(left):
-            # Every tile accumulates, the first one too: overwriting would call BLAS's `beta`
-            # routine, which would mark where each sum begins.
-            accumulate = sums[down * len(right) + across].zero_().addmm_
-            for a, b in zip(band, other, strict=True):
-                accumulate(a, b)
+    memory, sums = scratch.tiles("C", len(left) * len(right), height, width, result.dtype)
+    # Every tile accumulates, the first one too: overwriting would call BLAS's `beta` routine.
+    # That, or any bookkeeping between tiles, would mark where each sum begins, and so the depth.
+    memory.zero_()
+    steps = [
+        (sums[down * len(right) + across], a, b)
+        for across, other in enumerate(right)
+        for down, band in enumerate(left)
+        for a, b in zip(band, other, strict=True)
+    ]
+    accumulate(steps)
     grid = memory.view(len(left), len(right), height, width).transpose(1, 2)
     for target, part in _regions(result, grid):
         target.copy_(part)
 
 
+def accumulate(steps: Iterable[tuple[Tensor, Tensor, Tensor]]) -> None:
+    for total, a, b in steps:
+        total.addmm_(a, b)
+
+
 def run_dummies(count: int, tile: Tile, dtype: torch.dtype) -> None:
     rows, columns, depth = tile
     a, b = torch.ones(rows, depth, dtype=dtype), torch.ones(depth, columns, dtype=dtype)
-    total = torch.zeros(rows, columns, dtype=dtype)
-    for _ in range(count):
-        total.addmm_(a, b)
+    accumulate(repeat((torch.zeros(rows, columns, dtype=dtype), a, b), count))

@@ -1,14 +1,15 @@
 """`harden`: runs a torch model's products as identical tiles. See docs/gemm.md."""
 
 import threading
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
 from torch.overrides import TorchFunctionMode
 
+from sidelight.gemm.hardening.pacing import Pacer
 from sidelight.gemm.hardening.tiled_ops import CutWeights, TiledOps
 from sidelight.gemm.hardening.tiles import Tile, run_dummies
 
@@ -19,13 +20,18 @@ TILE: Tile = (64, 208, 64)
 _running = threading.local()
 
 
-def harden(model: Model, *, budget: int | None = None, tile: Tile = TILE) -> Model:
+def harden(
+    model: Model, *, budget: int | None = None, tile: Tile = TILE, pause_ms: float | None = None
+) -> Model:
     """Make `model` run its linear, convolution and attention products as identical tiles.
 
     The model is changed in place and returned, for inference on the CPU. Without a `budget`, the
     number of tiles shows the total work. With one, dummy tiles bring every call up to exactly that
     many, and a call that needs more raises `ValueError`. After a call, `model.tiles_used` holds
     the number that it needed. `tile` is the rows, columns and depth of one BLAS call.
+
+    The gaps between tiles still show where each product ends. With `pause_ms`, tiles come in equal
+    runs with a pause of that length after each, and all other work is done in the pauses.
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"harden takes a torch.nn.Module, not {type(model).__name__}")
@@ -35,7 +41,9 @@ def harden(model: Model, *, budget: int | None = None, tile: Tile = TILE) -> Mod
         raise ValueError(f"budget must be a whole number of tiles above 0, not {budget!r}")
     if len(tile) != 3 or not all(isinstance(size, int) and size >= 2 for size in tile):
         raise ValueError(f"tile must be three whole numbers of at least 2, not {tile!r}")
-    hardening = Hardening(model, (tile[0], tile[1], tile[2]), budget)
+    if pause_ms is not None and not 0 < pause_ms <= 1000:
+        raise ValueError(f"pause_ms must be above 0 and at most 1000, not {pause_ms!r}")
+    hardening = Hardening(model, (tile[0], tile[1], tile[2]), budget, pause_ms)
     # Every submodule, because `generate` calls a model's encoder without calling the model.
     for module in model.modules():
         forward = module.forward
@@ -49,21 +57,45 @@ class Hardening:
     model: torch.nn.Module
     tile: Tile
     budget: int | None
+    pause_ms: float | None
     weights: CutWeights = field(default_factory=CutWeights)
 
     def call(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         modules = list(self.model.modules())
         self.weights.refresh(modules)
         attends = any(isinstance(module, torch.nn.MultiheadAttention) for module in modules)
-        ops = TiledOps(self.tile, self.weights)
-        with torch.no_grad(), _NoFastPaths() if attends else nullcontext(), ops:
+        pacer = Pacer(self.tile, self.pause_ms, self._dtype()) if self.pause_ms else None
+        ops = TiledOps(self.tile, self.weights, pacer)
+        if pacer:
+            pacer.flush(at_least_one=True)  # a run at each end, so that all work lies in pauses
+        fast_paths = _NoFastPaths() if attends else nullcontext()
+        with torch.no_grad(), fast_paths, pacer or nullcontext(), ops:
             result = forward(*args, **kwargs)
-        vars(self.model)["tiles_used"] = ops.tiles
-        if self.budget is not None:
-            if ops.tiles > self.budget:
-                raise ValueError(f"this call needs {ops.tiles} tiles; the budget is {self.budget}")
-            run_dummies(self.budget - ops.tiles, self.tile, ops.dtype)
+        if pacer:
+            pacer.flush(at_least_one=True)
+        used = vars(self.model)["tiles_used"] = (pacer or ops).tiles
+        if self.budget is not None and used > self.budget:
+            raise ValueError(f"this call needs {used} tiles; the budget is {self.budget}")
+        if pacer:
+            while pacer.tiles < (self.budget or 0):
+                pacer.flush(at_least_one=True)
+        elif self.budget:
+            run_dummies(self.budget - used, self.tile, ops.dtype)
         return result
+
+    def _dtype(self) -> torch.dtype:
+        double = any(weight.dtype == torch.float64 for weight in self.model.parameters())
+        return torch.float64 if double else torch.float32
+
+
+@contextmanager
+def unhardened() -> Iterator[None]:
+    """Within the block, this thread runs hardened models as they were written."""
+    _running.active = True
+    try:
+        yield
+    finally:
+        _running.active = False
 
 
 def hardening_of(model: torch.nn.Module) -> Hardening | None:
@@ -80,11 +112,8 @@ class _TiledForward:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if getattr(_running, "active", False):
             return self.__wrapped__(*args, **kwargs)
-        _running.active = True
-        try:
+        with unhardened():  # the call's own modes now cover its submodules
             return self.hardening.call(self.__wrapped__, args, kwargs)
-        finally:
-            _running.active = False
 
 
 class _NoFastPaths(TorchFunctionMode):
