@@ -19,8 +19,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--python")
     parser.add_argument("--budget", type=int, default=20000)
+    parser.add_argument("--pause-ms", type=float)
     options = parser.parse_args()
-    setup = Setup(passes=2, python=options.python, harden=True, budget=options.budget)
+    setup = Setup(
+        python=options.python, harden=True, budget=options.budget, pause_ms=options.pause_ms
+    )
     orders = []
     for name, subject in zip(MODELS, trace_models(MODELS, setup), strict=True):
         finding = gemm_shape(subject, Priors())
@@ -28,7 +31,7 @@ def main():
         ranges = {str(product) for product in finding.raw["products"]}
         print(
             f"{name}: {finding.verdict}, {len(orders[-1]):,} events, {len(ranges)} kind, "
-            f"{finding.details['long_gaps']} long gaps for {len(subject.truth.products)} products"
+            f"{finding.details['long_gaps']} marks for {len(subject.truth.products)} products"
         )
     print("the same sequence:", np.array_equal(*orders))
 

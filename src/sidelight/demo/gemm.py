@@ -9,21 +9,23 @@ from sidelight.report.page.document import Pair
 from sidelight.stats import Plan
 
 _TOKENS = 192  # with 128, MKL on Intel CPUs packs none of this model's layers
-_PASSES = 3
+_PAUSE_MS = 8
 
 
 def run(plan: Plan) -> Pair:
-    before, after = (_audit(plan, harden) for harden in (False, True))
+    plain, paced = Setup((_TOKENS,), 3), Setup((_TOKENS,), harden=True, pause_ms=_PAUSE_MS)
+    before, after = _audit(plan, plain), _audit(plan, paced)
     plain_s, hardened_s = (result.findings[0].details["pass_s"] for result in (before, after))
     cost = f"{hardened_s / plain_s:.2f}× the time of a {_TOKENS}-token pass"
-    return Pair(before, after, "GEMM", "sidelight.gemm.harden(model)", cost)
+    return Pair(before, after, "GEMM", f"sidelight.gemm.harden(model, pause_ms={_PAUSE_MS})", cost)
 
 
-def _audit(plan: Plan, harden: bool) -> Result:
-    traced = trace_model(DEFAULT_MODEL, Setup((_TOKENS,), _PASSES, harden=harden))
+def _audit(plan: Plan, setup: Setup) -> Result:
+    traced = trace_model(DEFAULT_MODEL, setup)
+    passes = len(traced.trace.passes)
     return Result.of(
         Target(kind="model", name=DEFAULT_MODEL),
-        [gemm_shape(traced, Priors())],
+        [gemm_shape(traced, Priors(), plan)],
         seed=plan.seed,
-        settings={"input": traced.public.input, "passes": _PASSES, "harden": harden},
+        settings={"input": traced.public.input, "passes": passes, "harden": setup.harden},
     )

@@ -1,18 +1,19 @@
 """Traces a model by name: a Hugging Face name or folder, an ONNX file, or MODULE:FACTORY."""
 
+import platform
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from sidelight.errors import SidelightError, require_extra
-from sidelight.gemm.network import from_json, too_large
+from sidelight.gemm.network import Shape, from_json, too_large
 from sidelight.gemm.search.priors import Public
 from sidelight.gemm.search.scoring import Truth
-from sidelight.gemm.trace import Trace
+from sidelight.gemm.trace import Routine, Trace
 from sidelight.gemm.tracing.child import run_child
 from sidelight.gemm.tracing.event_log import EventLog
 from sidelight.gemm.tracing.tracer import trace_of
@@ -26,15 +27,23 @@ class Setup:
 
     input: tuple[int, ...] | None = None
     passes: int | None = None
-    """None is five, and more of a quick model."""
+    """None is five, or twelve of a hardened model, and more of a quick one."""
     threads: int = 1
     python: str | None = None
     harden: bool = False
     budget: int | None = None
+    pause_ms: float | None = None
 
-    @property
-    def repeats(self) -> tuple[int, float]:
-        return (self.passes, 0.0) if self.passes else (5, 0.5)
+    def repeats(self, usual: int = 5) -> tuple[int, float]:
+        return (self.passes, 0.0) if self.passes else (usual, 0.5)
+
+
+class Hardened(NamedTuple):
+    """The settings of `harden`, which the observer knows."""
+
+    tile: Shape
+    budget: int | None
+    pause_ms: float | None
 
 
 @dataclass(frozen=True)
@@ -44,11 +53,12 @@ class TracedModel:
     truth: Truth
     """For scoring only."""
     replayed: bool = False
-    hardened: bool = False
-    budget: int | None = None
+    hardened: Hardened | None = None
     python: str | None = None
     rerouted: bool = False
-    """Whether convolutions that would have gone to oneDNN were sent through BLAS."""
+    """Whether work that goes to oneDNN or NNPACK as served was sent through BLAS to be traced."""
+    unaccounted: dict[str, str] = field(default_factory=dict)
+    """Arithmetic that may have run outside BLAS, and why."""
 
 
 def parse_input(text: str | None) -> tuple[int, ...] | None:
@@ -83,18 +93,35 @@ def trace_models(names: Sequence[str], setup: Setup) -> list[TracedModel]:
     job = {
         "models": [(name, ":" in name and not Path(name).is_dir()) for name in names],
         "input": setup.input,
-        "passes": setup.repeats,
+        "passes": setup.repeats(),
+        "hardened_passes": setup.repeats(12),
         "harden": setup.harden,
         "budget": setup.budget,
+        "pause_ms": setup.pause_ms,
     }
     threads = thread_settings(setup.threads)
     answer, log = run_child("torch_queries", job, python=setup.python, environment=threads)
     if not answer["cuda"]:
         log.notes.get("opaque", {}).pop("libcublas", None)  # a CUDA build loads it regardless
     return [
-        replace(_traced_model(model, _during(log, model["passes"], name)), python=setup.python)
+        TracedModel(
+            _during(log, model["passes"], name),
+            *_described(model),
+            hardened=model["hardening"] and Hardened(*model["hardening"]),
+            python=setup.python,
+            rerouted=not model["hardening"] and _bypasses_blas(log, model),
+            unaccounted=model["unaccounted"],
+        )
         for name, model in zip(names, answer["models"], strict=True)
     ]
+
+
+def _bypasses_blas(log: EventLog, model: dict[str, Any]) -> bool:
+    if platform.machine() != "x86_64":  # where the tracer cannot see torch's ways around BLAS
+        return bool(model["convolves"])
+    first, last = model["as_served"]
+    starts = log.events["start"][log.events["routine"] == Routine.BYPASS]
+    return bool(np.any((first <= starts) & (starts <= last)))
 
 
 def _during(log: EventLog, passes: list[tuple[int, int]], name: str) -> Trace:
@@ -112,19 +139,15 @@ def _replayed(name: str, model: dict[str, Any], setup: Setup) -> TracedModel:
         raise SidelightError(f"{name}: no matrix products to replay: {left_out}")
     if too_large(products):
         raise SidelightError(f"{name}: a matrix of over 2**31 values is too large to replay")
-    job = {"products": [products], "precision": "float32", "passes": setup.repeats}
+    job = {"products": [products], "precision": "float32", "passes": setup.repeats()}
     answer, log = run_child("product_replay", job, environment=thread_settings(setup.threads))
     trace = _during(log, answer["passes"][0], name)
     trace = replace(trace, not_covered=[*trace.not_covered, *model.get("not_covered", ())])
-    return replace(_traced_model(model, trace), replayed=True)
+    return TracedModel(trace, *_described(model), replayed=True)
 
 
-def _traced_model(model: dict[str, Any], trace: Trace) -> TracedModel:
-    return TracedModel(
-        trace,
-        Public(tuple(model["input"]), model["outputs"]),
-        Truth(list(map(tuple, model["truth"]["products"])), from_json(model["truth"]["network"])),
-        hardened=model.get("hardened", False),
-        budget=model.get("budget"),
-        rerouted=model.get("rerouted", False),
+def _described(model: dict[str, Any]) -> tuple[Public, Truth]:
+    products, wiring = model["truth"]["products"], from_json(model["truth"]["network"])
+    return Public(tuple(model["input"]), model["outputs"]), Truth(
+        list(map(tuple, products)), wiring
     )

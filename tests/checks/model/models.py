@@ -1,5 +1,6 @@
-"""Factories for the audits in test_audit.py."""
+"""Factories for the audits in test_gemm_shape.py."""
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -33,3 +34,39 @@ def half_hardened():
     model, example = mlp()
     harden(model[0])
     return model, example
+
+
+def paced_mlp():
+    model, example = mlp()
+    return harden(model, budget=1280, pause_ms=2), example
+
+
+def lstm():
+    return nn.LSTM(256, 512), torch.randn(64, 1, 256)
+
+
+def hardened_lstm():
+    return harden(nn.LSTM(16, 16)), torch.randn(4, 1, 16)
+
+
+@torch.library.custom_op("audited::rotate", mutates_args=())
+def rotate(x: torch.Tensor) -> torch.Tensor:
+    return x.flip(-1)
+
+
+class Beside(nn.Module):
+    """A linear layer, and arithmetic that reaches no BLAS routine in three ways."""
+
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Linear(256, 512)
+        self.spread, self.escaped = (nn.Parameter(torch.randn(256, 256)) for _ in range(2))
+
+    def forward(self, x):
+        x = rotate((x[:, :, None] * self.spread).sum(1))
+        x = torch.from_numpy(np.einsum("ij,jk", x.numpy(), self.escaped.detach().numpy()))
+        return self.head(x)
+
+
+def hardened_beside():
+    return harden(Beside()), torch.randn(4, 256)

@@ -1,17 +1,19 @@
 import json
+import platform
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from sidelight.checks.model.gemm_shape import coverage_warnings, gemm_shape
+from sidelight.checks.model.gemm_shape import gemm_shape
 from sidelight.gemm.model_tracing import Setup, trace_models
 from sidelight.gemm.search.priors import Priors
 from testbed.gemm_shapes import first_pass
 
 pytestmark = pytest.mark.usefixtures("tracer")
 FACTORIES = ("mlp", "convnet", "hardened_mlp", "hardened_convnet", "half_hardened")
+FACTORIES += ("paced_mlp", "lstm", "hardened_lstm", "hardened_beside")
 SMALL = Priors(max_filters=256, max_width=2048)
 
 
@@ -20,7 +22,7 @@ def subjects():
     pytest.importorskip("torch")
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(Path(__file__).parent)
-        traced = trace_models([f"models:{name}" for name in FACTORIES], Setup(passes=5))
+        traced = trace_models([f"models:{name}" for name in FACTORIES], Setup(passes=10))
     if traced[0].trace.libraries[0].blocking is None:
         pytest.skip("this torch's BLAS follows no known loops on this CPU")
     return dict(zip(FACTORIES, traced, strict=True))
@@ -31,8 +33,31 @@ def test_a_plain_model_leaks_and_the_ranges_hold(subjects, name):
     finding = gemm_shape(subjects[name], SMALL)
     assert (finding.verdict, finding.evidence) == ("leak", "traced")
     assert finding.details["score"]["ranges_holding"] == len(finding.raw["truth"]) == 3
-    rerouted = any("oneDNN" in line for line in coverage_warnings(subjects[name], finding))
-    assert rerouted == (name == "convnet")
+    assert ("oneDNN" in left_out(finding)) == ("oneDNN" in finding.summary) == (name == "convnet")
+
+
+def left_out(finding):
+    return " ".join(gap.what for gap in finding.coverage.not_probed)
+
+
+def evenly_timed(subject):
+    """The same routines on a simulated clock that shows nothing."""
+    events, trace = subject.trace.events.copy(), subject.trace
+    moments = np.unique(np.concatenate([events["start"], events["end"], np.ravel(trace.passes)]))
+    for edge in ("start", "end"):
+        events[edge] = 100 * np.searchsorted(moments, events[edge])
+    passes = (100 * np.searchsorted(moments, trace.passes)).tolist()
+    return replace(subject, trace=replace(trace, events=events, passes=passes))
+
+
+def test_an_lstm_leaks_and_its_finding_says_where_it_runs_when_served(subjects):
+    finding = gemm_shape(subjects["lstm"], SMALL)
+    assert (finding.verdict, finding.severity) == ("leak", "medium")
+    assert ("oneDNN" in left_out(finding)) == (platform.machine() == "x86_64")
+
+
+def test_a_hardened_lstm_is_all_tiles_as_served(subjects):
+    assert gemm_shape(evenly_timed(subjects["hardened_lstm"]), SMALL).verdict == "clear"
 
 
 def test_the_truth_changes_the_score_and_not_the_inference(subjects):
@@ -52,25 +77,48 @@ def test_two_networks_with_one_budget_run_the_same_routines(subjects):
     np.testing.assert_array_equal(first, second)
 
 
-def test_a_hardened_model_is_clear_and_says_what_still_shows(subjects):
+def test_the_gaps_between_unpaced_tiles_are_a_lesser_leak(subjects):
     finding = gemm_shape(subjects["hardened_mlp"], SMALL)
-    assert finding.verdict == "clear"
+    assert (finding.verdict, finding.severity) == ("leak", "low")
     assert "200 identical tiles" in finding.summary
-    assert "gaps" in finding.summary
+    assert finding.details["long_gaps"] >= 2
+    assert "pause_ms" in finding.fix
+
+
+def test_tiles_that_keep_time_and_hold_all_the_work_are_clear(subjects):
+    finding = gemm_shape(evenly_timed(subjects["paced_mlp"]), SMALL)
+    assert (finding.verdict, finding.detectable.unit) == ("clear", "s")
+    assert f"{64 * (784 * 1024 + 1024 * 512 + 512 * 100):,} mult" in finding.details["control"]
+
+
+def test_arithmetic_outside_blas_is_listed_and_never_clear(subjects):
+    subject = subjects["hardened_beside"]
+    finding = gemm_shape(evenly_timed(subject), SMALL)
+    assert finding.verdict == "inconclusive"
+    for what in ("audited::rotate", "mul and sum", "the weights escaped"):
+        assert what in left_out(finding)
+    assert gemm_shape(evenly_timed(replace(subject, unaccounted={})), SMALL).verdict == "clear"
+
+
+def test_too_few_tiles_for_the_models_arithmetic_are_not_clear(subjects):
+    subject = replace(evenly_timed(subjects["hardened_lstm"]), truth=subjects["lstm"].truth)
+    assert "too few for the model's" in gemm_shape(subject, SMALL).summary
 
 
 def test_claiming_to_be_hardened_is_not_enough(subjects):
-    assert gemm_shape(replace(subjects["half_hardened"], hardened=True), SMALL).verdict == "leak"
+    claimed = replace(subjects["half_hardened"], hardened=subjects["hardened_mlp"].hardened)
+    finding = gemm_shape(claimed, SMALL)
+    assert (finding.verdict, finding.severity) == ("leak", "medium")
 
 
 def test_tiles_beside_uncovered_work_are_not_clear(subjects):
-    subject = subjects["hardened_mlp"]
+    subject = evenly_timed(subjects["paced_mlp"])
     trace = replace(subject.trace, not_covered=["libggml was loaded, and cannot be traced"])
     assert gemm_shape(replace(subject, trace=trace), SMALL).verdict == "inconclusive"
 
 
 def test_an_unknown_build_is_never_clear(subjects):
-    subject = subjects["hardened_mlp"]
+    subject = evenly_timed(subjects["paced_mlp"])
     unknown = [replace(library, blocking=None) for library in subject.trace.libraries]
     trace = replace(subject.trace, libraries=unknown)
     assert gemm_shape(replace(subject, trace=trace), SMALL).verdict == "inconclusive"

@@ -3,14 +3,16 @@
 from statistics import median
 from typing import Any
 
-from sidelight.checks.check import Check, Control
+from sidelight.checks.check import Check
+from sidelight.checks.model.tiles import judge_tiles
 from sidelight.findings import Coverage, Finding, Quantity, Verdict
 from sidelight.gemm.model_tracing import TracedModel
-from sidelight.gemm.search.inference import Inference, infer, long_gaps
+from sidelight.gemm.search.inference import Inference, infer
 from sidelight.gemm.search.priors import Priors
 from sidelight.gemm.search.scoring import score
 from sidelight.gemm.summary import count_text, product_rows, ranking_rows, summarise
 from sidelight.gemm.verification import verify
+from sidelight.stats import Plan
 
 CHECK = Check(
     name="gemm-shape",
@@ -20,16 +22,26 @@ CHECK = Check(
     severity="medium",
     evidence="traced",
     pictures=("ranges", "layers"),
-    fix="Serve sidelight.gemm.harden(model, budget=...), or share no cache with other tenants.",
+    fix="Serve sidelight.gemm.harden(model, budget=..., pause_ms=...), or share no cache with "
+    "other tenants.",
+    effect_in="seconds",
 )
 
 _STORED_PRODUCTS = 4096
+_REPLAYED = " The products were replayed on NumPy's BLAS."
+_REROUTED = " As served, some go to oneDNN; they were sent through BLAS to be traced."
 
 
 def gemm_shape(
-    traced: TracedModel, priors: Priors, *, top: int = 8, verified: bool = False
+    traced: TracedModel,
+    priors: Priors,
+    plan: Plan | None = None,
+    *,
+    top: int = 8,
+    verified: bool = False,
 ) -> Finding:
-    inference = infer(traced.trace, priors, traced.public, top=top, hardened=traced.hardened)
+    hardened = traced.hardened
+    inference = infer(traced.trace, priors, traced.public, top=top, hardened=bool(hardened))
     ranked = [candidate.architecture for candidate in inference.best]
     details = summarise(inference, priors)
     if verified and ranked:
@@ -40,25 +52,26 @@ def gemm_shape(
         "layers": ranked[0].layers() if ranked else [],
         "observer": traced.trace.observer,
         "replayed": traced.replayed,
-        "hardened": traced.hardened,
-        "budget": traced.budget,
-        "long_gaps": long_gaps(inference) if traced.hardened and inference.bounds else None,
+        "hardened": bool(hardened),
+        "budget": hardened and hardened.budget,
+        "pause_ms": hardened and hardened.pause_ms,
+        "long_gaps": None,
         "pass_s": median(end - start for start, end in traced.trace.passes) / 1e9,
         # The truth is first read here, when the inference is over.
         "score": score(inference, ranked, traced.truth, priors, traced.public),
     }
-    verdict, summary = _conclusion(inference, traced, details["score"])
-    narrowed = details["score"]["among_candidates"]
+    if hardened and inference.uniform:
+        verdict, summary, fields = judge_tiles(inference, traced, hardened, plan or Plan())
+        details |= fields.pop("details", {})
+    else:
+        verdict, summary = _conclusion(inference, details["score"])
+        narrowed = details["score"]["among_candidates"]
+        fields = {"effect": Quantity(value=inference.bits, unit="bits")} if narrowed else {}
     return CHECK.finding(
         verdict,
-        summary + " The products were replayed on NumPy's BLAS." * traced.replayed,
-        control=_control(inference),
+        summary + _REPLAYED * traced.replayed + _REROUTED * traced.rerouted,
         coverage=_coverage(inference, traced),
         evidence="traced" if traced.trace.observer == "traced" else "simulated",
-        effect=Quantity(value=inference.bits, unit="bits") if narrowed else None,
-        detectable=Quantity(value=1, unit="product unlike the rest")
-        if verdict == "clear"
-        else None,
         samples=len(traced.trace.events),
         details=details,
         raw={
@@ -68,43 +81,29 @@ def gemm_shape(
             "truth": traced.truth.products[:_STORED_PRODUCTS],
             "best": ranked[0].products()[:_STORED_PRODUCTS] if ranked else [],
         },
+        **fields,
     )
 
 
-def _control(inference: Inference) -> Control:
-    if not inference.bounds:
-        return Control(False, "The tracer saw no matrix product. Check --input and --python.")
-    return Control(True, f"The tracer saw {len(inference.bounds):,} matrix products in a pass.")
-
-
 def _coverage(inference: Inference, traced: TracedModel) -> Coverage:
-    gaps = {"other input shapes": "one was traced; give another with --input"}
-    if traced.hardened:
-        gaps["the time between tiles"] = "only loop counts were judged"
-    else:
-        gaps |= dict.fromkeys(inference.reading.not_covered, "the tracer counts no loops there")
-    if traced.rerouted:
-        gaps["oneDNN"] = "convolutions were sent through BLAS to be traced"
-    return Coverage.of(["loop counts of the matrix products that run in BLAS"], gaps)
-
-
-def _conclusion(
-    inference: Inference, traced: TracedModel, scored: dict[str, Any]
-) -> tuple[Verdict, str]:
+    probed = ["loop counts of the matrix products that run in BLAS"]
+    gaps = {"other input shapes": "one was traced; give another with --input", **traced.unaccounted}
+    gaps |= dict.fromkeys(_not_covered(inference, traced), "the tracer counts no loops there")
     if traced.hardened and inference.uniform:
-        if unknown := [library for library in traced.trace.libraries if not library.blocking]:
-            return "inconclusive", (
-                f"Every traced product is the same tile, but {unknown[0]} is an unknown build, "
-                "which may run routines that were not watched."
-            )
-        if traced.trace.not_covered or inference.reading.bypassed:
-            return "inconclusive", _uncovered("Every traced product is the same tile", inference)
-        shown = "the budget" if traced.budget else "the total work"
-        return "clear", (
-            f"Every pass is {len(inference.bounds):,} identical tiles, so loop counts bound no "
-            f"layer's size. Their number shows {shown}, and the gaps between them can still show "
-            "where layers end."
-        )
+        probed.append("the time of each tile, and between tiles")
+        gaps["norms, activations and copies"] = "only the time that they take is seen"
+    if traced.rerouted:
+        gaps["oneDNN and NNPACK"] = "their loops cannot be traced"
+    return Coverage.of(probed, gaps)
+
+
+def _not_covered(inference: Inference, traced: TracedModel) -> list[str]:
+    """Tiles may all take the kernel for small products, which hides nothing of them."""
+    only_tiles = traced.hardened and inference.uniform and not inference.reading.bypassed
+    return (traced.trace if only_tiles else inference.reading).not_covered
+
+
+def _conclusion(inference: Inference, scored: dict[str, Any]) -> tuple[Verdict, str]:
     if inference.after and scored["among_candidates"]:
         first = " The best of them is the true one." * (scored["rank"] == 1)
         return "leak", (
@@ -119,20 +118,5 @@ def _conclusion(
             f"Loop counts bound the sizes of {bounded:,} of this model's {len(inference.bounds):,} "
             f"matrix products. {missed if inference.after else ' '.join(inference.notes)}"
         )
-    return "inconclusive", _uncovered("No product ran loops that can be counted", inference)
-
-
-def _uncovered(opening: str, inference: Inference) -> str:
-    return f"{opening}, but some work is not covered: {'; '.join(inference.reading.not_covered)}."
-
-
-def coverage_warnings(traced: TracedModel, finding: Finding) -> list[str]:
-    if finding.verdict == "clear":
-        return []  # tiles may all take the small kernel, and nothing else ran
-    warnings = [f"Not covered: {what}." for what in finding.details["not_covered"]]
-    if traced.rerouted:
-        warnings.append(
-            "Convolutions were sent through BLAS to be traced. By default torch gives them to "
-            "oneDNN, whose loops are not covered."
-        )
-    return warnings
+    left_out = "; ".join(inference.reading.not_covered)
+    return "inconclusive", f"No product ran loops that can be counted: {left_out}."

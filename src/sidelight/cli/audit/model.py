@@ -23,6 +23,9 @@ def command(
     budget: Annotated[
         int | None, typer.Option(min=1, help="With --harden: pad each pass to this many tiles.")
     ] = None,
+    pause_ms: Annotated[
+        float | None, typer.Option(help="With --harden: pace the tiles, with pauses this long.")
+    ] = None,
     passes: Annotated[
         int | None,
         typer.Option(min=1, max=100, help="Forward passes to trace.", show_default="5 to 40"),
@@ -38,24 +41,25 @@ def command(
     plan: "Plan",
 ) -> Audit:
     """Measure how much of a model's architecture its matrix multiplies give away."""
-    from sidelight.checks.model.gemm_shape import coverage_warnings, gemm_shape
+    from sidelight.checks.model.gemm_shape import gemm_shape
     from sidelight.findings import Result, Target
     from sidelight.gemm.model_tracing import Setup, parse_input, trace_model
     from sidelight.gemm.search.priors import read_priors
     from sidelight.gemm.simulated_observers import check_noise, observe
 
-    if budget and not harden:
-        raise SidelightError("--budget pads a hardened model: add --harden")
+    if (budget or pause_ms is not None) and not harden:
+        raise SidelightError("--budget and --pause-ms are for a hardened model: add --harden")
     check_noise(noise)
     assumed = read_priors(priors)
-    setup = Setup(parse_input(shape), passes, threads, python, harden, budget)
+    setup = Setup(parse_input(shape), passes, threads, python, harden, budget, pause_ms)
     yield (target := Target(kind="model", name=model))
     traced = trace_model(model, setup)
     if simulate and traced.hardened:
         raise SidelightError("a hardened model is judged on its exact trace: leave out --simulate")
     if simulate:
         traced = replace(traced, trace=observe(traced.trace, simulate, noise, plan.rng()))
-    finding = gemm_shape(traced, assumed, top=top, verified=verify)
+    finding = gemm_shape(traced, assumed, plan, top=top, verified=verify)
+    left_out = traced.trace.not_covered if traced.hardened else finding.details["not_covered"]
     return Result.of(
         target,
         [finding],
@@ -64,5 +68,5 @@ def command(
             "passes": len(traced.trace.passes),
             "threads": threads,
         },
-        warnings=coverage_warnings(traced, finding),
+        warnings=[f"Not covered: {what}." for what in left_out],
     )

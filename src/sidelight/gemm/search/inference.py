@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from math import log, log2
-from statistics import median
 
 from sidelight.gemm.decode.products import Product, Reading, read_products
 from sidelight.gemm.network import Architecture, Network, Transformer
@@ -53,13 +52,6 @@ class Inference:
         products = self.reading.products
         kinds = {(p.signature, p.scaled, p.threads) for p in products}
         return len(kinds) == 1 and products[0].path != "unknown"
-
-
-def long_gaps(inference: Inference) -> int:
-    """Gaps far above the usual one between two tiles: what is left of the layers' boundaries."""
-    gaps = [bound.gap_ns for bound in inference.bounds]
-    usual = median(gaps)
-    return sum(gap > 8 * usual for gap in gaps)
 
 
 def infer(

@@ -27,8 +27,6 @@ except Exception as error:
     answer = {"error": cause if kind == "SidelightError" else f"{kind}: {cause}"}
 (folder / "answer").write_text(json.dumps(answer))
 """
-# Memory is kept, as a server's allocator does. Page faults would fill the gaps between products.
-_STEADY_HEAP = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 
 
 def run_child(
@@ -45,7 +43,7 @@ def run_child(
         (folder / "job").write_text(json.dumps(job))
         command = [python or sys.executable, "-c", _BOOTSTRAP, str(root)]
         command += [f"sidelight.gemm.workloads.{module}", name]
-        variables = {**thread_settings(1), **_STEADY_HEAP, **(environment or {})}
+        variables = {**thread_settings(1), **(environment or {})}
         with started(command, variables, capture=True) as child:
             log = finish(child)
             if log.status or not (folder / "answer").exists():

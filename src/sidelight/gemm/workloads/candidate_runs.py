@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from sidelight.gemm.network import Network, Transformer, from_json
-from sidelight.gemm.workloads.query_times import timed_rounds
+from sidelight.gemm.workloads.query_times import keep_memory, timed_rounds
 
 
 class _Weights:
@@ -28,6 +28,7 @@ class _Weights:
 
 
 def run(job: dict[str, Any]) -> dict[str, Any]:
+    keep_memory()
     torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
     torch.backends.nnpack.set_flags(False)
     torch.set_default_dtype(getattr(torch, job["precision"]))

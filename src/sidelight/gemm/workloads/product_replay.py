@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from sidelight.gemm.workloads.query_times import timed_rounds
+from sidelight.gemm.workloads.query_times import keep_memory, timed_rounds
 
 
 def run(job: dict[str, Any]) -> dict[str, Any]:
+    keep_memory()
     shapes = [shape for products in job["products"] for shape in products]
     a, b, c = (
         np.ones(max(shape[i] * shape[j] for shape in shapes), job["precision"])

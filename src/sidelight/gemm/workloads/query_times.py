@@ -1,10 +1,19 @@
 """For child processes: when each query was sent and answered, on the tracer's clock."""
 
+import ctypes
 import time
 from collections.abc import Callable, Sequence
 
 Window = tuple[int, int]
 _MOST_ROUNDS = 40
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+def keep_memory() -> None:
+    """As many servers' allocators do. Page faults would fill the gaps between products."""
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(_M_MMAP_MAX, 0)
+    mallopt(_M_TRIM_THRESHOLD, -1)
 
 
 def timed_rounds(

@@ -1,5 +1,7 @@
 """Child process: loads the audited torch model and answers a few queries with it."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -7,18 +9,14 @@ from torch.utils._pytree import tree_leaves
 
 from sidelight.errors import SidelightError
 from sidelight.files.models import load_named, load_pretrained
-from sidelight.gemm.hardening.wrapper import harden, hardening_of
-from sidelight.gemm.workloads.query_times import timed_rounds
+from sidelight.gemm.hardening.wrapper import harden, hardening_of, unhardened
+from sidelight.gemm.workloads.query_times import keep_memory, timed_rounds
 from sidelight.gemm.workloads.torch_truth import RecordingMode
 
 DEFAULT_TOKENS = 128
 
 
 def run(job: dict[str, Any]) -> dict[str, Any]:
-    # oneDNN's and NNPACK's convolutions cannot be traced, so they are sent through BLAS.
-    torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
-    torch.backends.nnpack.set_flags(False)
-    torch.backends.mha.set_fastpath_enabled(False)
     torch.manual_seed(0)
     models = [_serve(name, factory, job) for name, factory in job["models"]]
     return {"models": models, "cuda": torch.cuda.is_initialized()}
@@ -27,25 +25,46 @@ def run(job: dict[str, Any]) -> dict[str, Any]:
 def _serve(name: str, factory: bool, job: dict[str, Any]) -> dict[str, Any]:
     model, example, extra = (from_factory if factory else from_config)(name, job["input"])
     model.eval()
+    if job["harden"]:
+        harden(model, budget=job["budget"], pause_ms=job["pause_ms"])
+    hardening, query = hardening_of(model), [lambda: model(example, **extra)]
     with torch.no_grad():
-        with RecordingMode(example) as mode:
-            output = model(example, **extra)
-        mode.alive.clear()
-        if job["harden"]:
-            harden(model, budget=job["budget"])
-        [passes] = timed_rounds([lambda: model(example, **extra)], *job["passes"])
-    hardening = hardening_of(model)
+        # Torch's settings are its own or the factory's here: only such passes can earn a `clear`.
+        [passes] = [as_served] = timed_rounds(
+            query, *(job["hardened_passes"] if hardening else (1, 0))
+        )
+        with _through_blas():
+            with unhardened(), RecordingMode(example, model) as mode:
+                output = model(example, **extra)
+            mode.alive.clear()
+            if not hardening:
+                keep_memory()
+                [passes] = timed_rounds(query, *job["passes"])
     answer = next((leaf for leaf in tree_leaves(output) if isinstance(leaf, torch.Tensor)), None)
     public_input = _public(example)
     return {
         "passes": passes,
+        "as_served": as_served[0],
         "input": public_input,
         "outputs": None if answer is None else answer.shape[1 if answer.dim() == 4 else -1],
-        "hardened": hardening is not None,
-        "budget": hardening.budget if hardening else None,
-        "rerouted": hardening is None and mode.convolves and torch.backends.mkldnn.is_available(),
+        "hardening": hardening and [hardening.tile, hardening.budget, hardening.pause_ms],
+        "convolves": mode.convolves and torch.backends.mkldnn.enabled,
+        "unaccounted": mode.unaccounted(),
         "truth": mode.recorder.truth(public_input),
     }
+
+
+@contextmanager
+def _through_blas() -> Iterator[None]:
+    """The observer's best case: no oneDNN, NNPACK or fused attention, which cannot be traced."""
+    backends = torch.backends
+    with ExitStack() as restore:
+        restore.callback(setattr, backends.mkldnn, "enabled", backends.mkldnn.enabled)
+        restore.callback(backends.mha.set_fastpath_enabled, backends.mha.get_fastpath_enabled())
+        restore.enter_context(backends.nnpack.flags(False))
+        backends.mkldnn.enabled = False  # type: ignore[assignment]
+        backends.mha.set_fastpath_enabled(False)
+        yield
 
 
 def _public(example: torch.Tensor) -> list[int]:

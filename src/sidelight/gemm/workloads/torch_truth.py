@@ -1,4 +1,4 @@
-"""Reads a torch model's true products and wiring from the operations that it dispatches."""
+"""Reads a torch model's products, wiring and other arithmetic from what it dispatches."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from sidelight.gemm.hardening.operations import is_custom
 from sidelight.gemm.network import attention_shapes
 from sidelight.gemm.workloads.truth_recorder import Recorder
 
@@ -13,11 +14,24 @@ _POOLS = {"max_pool2d_with_indices", "max_pool2d", "avg_pool2d", "_adaptive_avg_
 
 
 class RecordingMode(TorchDispatchMode):
-    def __init__(self, example: torch.Tensor) -> None:
+    def __init__(self, example: torch.Tensor, model: torch.nn.Module) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.recorder = Recorder(id(example))
         self.convolves = False
         self.alive: list[torch.Tensor] = []  # an id is reused once its tensor is freed
+        self._unread = {
+            _storage(weight): name
+            for name, weight in model.named_parameters()
+            if weight.squeeze().dim() > 1
+        }
+        self._outside: dict[str, str] = {}
+
+    def unaccounted(self) -> dict[str, str]:
+        """Arithmetic that need not have run as a matrix product, and why."""
+        unread = sorted(self._unread.values())
+        weights = f"the weights {', '.join(unread[:3])}{' and more' * bool(unread[3:])}"
+        why = "no operation of torch read them, so other code may have"
+        return self._outside | ({weights: why} if unread else {})
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -28,11 +42,27 @@ class RecordingMode(TorchDispatchMode):
         outputs = [leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
         inputs = [leaf for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor)]
         self.alive += outputs
+        if not func.is_view:
+            self._account(func, inputs, outputs)
         if outputs and inputs:
             self._record(func.overloadpacket.__name__.rstrip("_"), args, inputs, outputs[0])
             for output in outputs[1:]:
                 self.recorder.follow([id(outputs[0])], id(output))
         return result
+
+    def _account(self, func: Any, inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> None:
+        for tensor in inputs:
+            self._unread.pop(_storage(tensor), None)
+        name = func.name()
+        if is_custom(func):
+            self._outside[name] = "a custom operation may run loops of its own"
+        elif (
+            name.startswith(("aten::_fft", "aten::linalg_", "aten::_linalg_"))
+            and "norm" not in name
+        ):
+            self._outside[name] = "its loops follow its sizes, and are no matrix product's"
+        elif name == "aten::mul.Tensor" and _multiplies_out(inputs, outputs[0]):
+            self._outside["a product written as mul and sum"] = "it calls no BLAS routine"
 
     def _record(self, op: str, args: Any, inputs: list[torch.Tensor], output: torch.Tensor) -> None:
         recorder, keys, first = self.recorder, [id(tensor) for tensor in inputs], inputs[0]
@@ -54,3 +84,14 @@ class RecordingMode(TorchDispatchMode):
             recorder.pool(keys[0], id(output), first.shape, output.shape)
         else:
             recorder.node({"add": "add", "cat": "concat"}.get(op, ""), keys, id(output))
+
+
+def _storage(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else 0
+
+
+def _multiplies_out(inputs: list[torch.Tensor], output: torch.Tensor) -> bool:
+    """Whether a weight matrix is broadcast against something: each value meets a row or column."""
+    weights = (x if x._base is None else x._base for x in inputs)
+    matrix = any(isinstance(w, torch.nn.Parameter) and w.squeeze().dim() > 1 for w in weights)
+    return matrix and any(1 < tensor.numel() < output.numel() for tensor in inputs)
