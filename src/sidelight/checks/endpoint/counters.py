@@ -59,11 +59,11 @@ class _Audit:
         for channel in channels_of(self._endpoint):
             with self.ledger.unless_refused(str(channel)):
                 channel = channel.switched_on()
-                self.answers.append((channel, self.drafts.answer(channel)))
+                self.answers.append((channel, self.drafts.answer(channel, most_filler=2)))
                 self.ledger.add(str(channel))
         if not self.answers:
             return
-        self.routes.watch(lambda: self.drafts.answer(self.answers[0][0]))
+        self.routes.watch(lambda: self.drafts.answer(self.answers[0][0], most_filler=2))
         self.ledger.add(f"{len(STATUS_ROUTES) - len(self.routes.unread)} status routes")
         self._look_at_hits()
         for channel, reply in self.answers:

@@ -13,7 +13,7 @@ from sidelight.checks.endpoint._ledger import LEAK_CAME_FIRST, Ledger
 from sidelight.errors import SidelightError
 from sidelight.findings import Finding, seconds
 from sidelight.stats import Plan
-from sidelight.stream.cache.across_keys import Outcome, compare, glance
+from sidelight.stream.cache.across_keys import Outcome, compare, glance, still_hits
 from sidelight.stream.cache.probe import Probe
 from sidelight.stream.cache.search import MAX_REPLICAS, Hit, Search
 from sidelight.stream.client.endpoint import Endpoint, Rejected
@@ -148,6 +148,9 @@ def run(endpoint: Endpoint, plan: Plan, workload: Workload) -> Finding:
 
 
 def _leak(audit: _Audit, found: Outcome) -> Finding:
+    if (own := audit.search.repeat) and own.misses > 1:  # the leak may have shown by luck
+        primes = max(found.probe.primes, own.probe.primes)
+        found = replace(found, probe=replace(found.probe, primes=primes))
     probe, endpoint = found.probe, found.probe.endpoint
     assert found.comparison is not None
     api, saving = probe.api or endpoint.api, seconds(found.comparison.effect)
@@ -156,9 +159,9 @@ def _leak(audit: _Audit, found: Outcome) -> Finding:
     for later in list(endpoint.surfaces)[list(endpoint.surfaces).index(api) + 1 :]:
         audit.ledger.skip(later, LEAK_CAME_FIRST)
     with audit.ledger.keeping(found):
-        details["kind"] = _kind(audit.search, probe)
+        details["kind"] = _kind(found)
     fields: dict[str, Any] = {"details": details, "raw": found.comparison.raw("hit", "miss")}
-    remarks = _salt(audit, probe, details) if details["kind"] == "prefix" else ""
+    remarks = _salt(audit, found, details) if details["kind"] == "prefix" else ""
     fields["coverage"] = audit.ledger.coverage
     if not endpoint.has_other_key:
         return CHECK.skipped(
@@ -180,18 +183,21 @@ def _leak(audit: _Audit, found: Outcome) -> Finding:
     return CHECK.compared(found.comparison, summary, **fields)
 
 
-def _kind(search: Search, probe: Probe) -> str:
-    if glance(search, replace(probe, other_changes="the start"))[1]:
+def _kind(found: Outcome) -> str:
+    if still_hits(found, replace(found.probe, other_changes="the start")):
         return "similar-prompt"
-    # A prefix hit saves only the reading, so the writing must not be timed with it.
-    ending = replace(probe, other_changes="the end", tokens=1)
-    return "prefix" if glance(search, ending)[1] else "whole-response"
+    return (
+        "prefix"
+        if still_hits(found, replace(found.probe, other_changes="the end"))
+        else "whole-response"
+    )
 
 
-def _salt(audit: _Audit, probe: Probe, details: dict[str, Any]) -> str:
+def _salt(audit: _Audit, found: Outcome, details: dict[str, Any]) -> str:
     """Whether `cache_salt` divides the cache, which points to the fix and changes no verdict."""
     if not audit.workload.is_exhaustive:
         return ""
+    probe = found.probe
     own, other = (
         {**(probe.other_fields or {}), "cache_salt": secrets.token_hex(16)} for _ in range(2)
     )
@@ -199,7 +205,7 @@ def _salt(audit: _Audit, probe: Probe, details: dict[str, Any]) -> str:
         probe, own_fields=own, other_fields=other, other_tenant="first", other_changes="the end"
     )
     try:
-        result = "ignored" if glance(audit.search, salted)[1] else "honoured"
+        result = "ignored" if still_hits(found, salted) else "honoured"
     except SidelightError as error:
         if not (isinstance(error, Rejected) and error.status in (400, 422)):
             details["cache_salt"] = {"result": "failed", "cause": str(error)}

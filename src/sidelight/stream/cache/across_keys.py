@@ -60,5 +60,15 @@ def compare(search: Search, probe: Probe, saving_s: float, plan: Plan, samples: 
     return Outcome(probe, taken, _own_hits(search, taken), found.detectable, found)
 
 
+def still_hits(leak: Outcome, changed: Probe) -> bool:
+    """Whether a changed probe keeps most of a leak's saving, in the best of three rounds."""
+    assert leak.comparison is not None
+    hit_s, miss_s = np.quantile(leak.comparison.a, 0.25), np.quantile(leak.comparison.b, 0.25)
+    hits: list[bool] = []
+    while max(hits.count(True), hits.count(False)) < 2:
+        hits.append(bool(changed.round().other_s < (hit_s + miss_s) / 2))
+    return hits[-1]
+
+
 def _own_hits(search: Search, rounds: list[Round]) -> int:
     return sum(search.is_hit(each.first_s, each.own_s) for each in rounds)

@@ -34,9 +34,9 @@ class DraftFigures:
     in_doubt: set[str] = field(default_factory=set)
     _judged: set[str] = field(default_factory=set)
 
-    def answer(self, channel: Channel, *, easy: bool = True) -> Reply:
+    def answer(self, channel: Channel, *, easy: bool = True, most_filler: int = 80) -> Reply:
         # The filler keeps a figure of the prompt's length from telling the two kinds apart.
-        opening = prompts.words(self.rng, int(self.rng.integers(1, 80)))
+        opening = prompts.words(self.rng, int(self.rng.integers(most_filler) + 1))
         task = (
             prompts.predictable(self.rng, self.tokens) if easy else prompts.unpredictable(self.rng)
         )
