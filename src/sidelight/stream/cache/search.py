@@ -107,11 +107,15 @@ class Search:
 
     def _patience(self, rung: Rung) -> int:
         """Reaching every replica takes a miss on each, so it is not tried at every length."""
-        grown = rung.words / max(1, self.swept_words)
-        is_due = rung.words == self.first.words or grown >= (1.6 if rung.is_last else 3)
+        grown, is_long = rung.words / max(1, self.swept_words), rung.words >= _ALWAYS_SWEPT
         is_quick = MAX_REPLICAS * rung.cost_s <= self._workload.patience_s
-        is_first_long = self.swept_words < _ALWAYS_SWEPT <= rung.words
-        if is_first_long or (is_due and (is_quick or rung.words < _ALWAYS_SWEPT)):
+        is_due = grown >= 1.6 if rung.is_last else is_long and grown >= 3
+        is_first_long = is_long and self.swept_words < _ALWAYS_SWEPT
+        if (
+            rung.words == self.first.words
+            or is_first_long
+            or (is_due and (is_quick or not is_long))
+        ):
             self.swept_words = rung.words
             return MAX_REPLICAS
         return 1
