@@ -1,6 +1,7 @@
 import copy
 import pickle
 from itertools import pairwise
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -84,6 +85,13 @@ def test_new_weights_are_used_and_a_copy_stays_hardened():
     restored.tiles_used = 0
     torch.testing.assert_close(restored(x), layer(x))
     assert restored.tiles_used == 1
+
+
+def test_a_model_saved_by_the_first_release_loads_and_stays_hardened():
+    layer = torch.load(Path(__file__).parents[2] / "formats" / "hardened-1.pt", weights_only=False)
+    assert layer(torch.ones(1, 3)).tolist() == [[3, 3]]
+    with pytest.raises(ValueError, match="the budget is 4"):
+        layer(torch.ones(2000, 3))
 
 
 def test_a_call_over_budget_is_refused():

@@ -57,7 +57,7 @@ class Hardening:
     model: torch.nn.Module
     tile: Tile
     budget: int | None
-    pause_ms: float | None
+    pause_ms: float | None = None
     weights: CutWeights = field(default_factory=CutWeights)
 
     def call(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
