@@ -69,6 +69,9 @@ def wait_for(port):
 def main():
     assert files("sidelight").joinpath("py.typed").is_file()
     assert top_p_filter(np.log([0.6, 0.1, 0.3]), 0.8)[1] == -np.inf
+    if sys.platform == "linux":
+        maps = [*SIDELIGHT, "preload", "--", "cat", "/proc/self/maps"]
+        assert "libsidelight_preload.so" in subprocess.check_output(maps, text=True)
     examples = Path(__file__).parents[1] / "examples"
     assert verdict("timings", str(examples / "comparison-before.csv")) == "leak"
 

@@ -1,9 +1,10 @@
 """A real engine with and without the constant-time sampler, as the `openai` client sees it.
 
-    python benchmarks/sampler/engines.py llama-cpp llama-server -m MODEL.gguf
+    python benchmarks/sampler/engines.py llama-cpp llama-server -m MODEL.gguf -np 1 --no-cache-prompt
     python benchmarks/sampler/engines.py vllm vllm serve MODEL
 
-Both servers run at once, and requests take turns, so that a noisy machine slows both alike.
+Both servers run at once, and requests take turns, so that a noisy machine slows both alike. A
+quantised model's logits in llama.cpp move with the batch and the cache, hence the two options.
 """
 
 import argparse
@@ -32,7 +33,7 @@ LISTED = 20
 SETTINGS = [
     {"temperature": 1.0, "top_p": 0.45, "top_k": 0, "min_p": 0.0},
     {"temperature": 1.5, "top_p": 0.8, "top_k": 12, "min_p": 0.0},
-    {"temperature": 0.8, "top_p": 0.9, "top_k": 20, "min_p": 0.2},
+    {"temperature": 1.3, "top_p": 0.9, "top_k": 20, "min_p": 0.1},
 ]
 TIMED = {
     "llama-cpp": {"default chain": {}, "top-k off": {"top_k": 0, "top_p": 0.9, "min_p": 0}},
@@ -136,9 +137,8 @@ def distributions(engine: str, plain: Server, fixed: Server, draws: int, setting
         counts = np.array([seen[token] for token in listed])[chances > 0]
         fit = stats.chisquare(counts, chances[chances > 0] * counts.sum()).pvalue
         outside = seen.total() - counts.sum()
-        print(
-            f"{setting}: {seen.total()} draws, {len(counts)} tokens, {outside} outside, p = {fit:.2f}"
-        )
+        drawn = f"{seen.total()} draws, {len(counts)} tokens, {outside} outside"
+        print(f"{setting}: {drawn}, p = {fit:.2f}")
 
 
 def features(plain: Server, fixed: Server, *, with_bias: bool) -> None:

@@ -1,4 +1,7 @@
-"""Run jobs on Ray. A job whose worker dies runs again on another."""
+"""Run jobs on Ray. A job whose worker dies runs again on another.
+
+Nodes need share no folder: once one lacks a model or a shard, jobs carry them.
+"""
 
 import logging
 import os
@@ -13,7 +16,7 @@ from unittest.mock import patch
 from urllib.parse import urlsplit
 
 from sidelight.errors import SidelightError, require_extra
-from sidelight.nucleus.index.runners import Job, Outcome, Runner
+from sidelight.nucleus.index.runners import Job, NeedsFiles, Outcome, Runner
 
 _RETRIES = 5
 _CONNECT_S = 5
@@ -83,13 +86,37 @@ def _on_ray(
     gpus = 1 if gpu and resources.get("GPU", 0) >= 1 else 0
     # max_calls=0 keeps a GPU worker, and so its model, from one job to the next.
     task = ray.remote(num_gpus=gpus, max_retries=_RETRIES, max_calls=0)(_call)
-    pending: deque[Any] = deque()
+    pending: deque[tuple[Job, Any]] = deque()
+    carried: list[Any] = []  # the function with its content, stored once, when that is needed
+
+    def submit(job: Job) -> Any:
+        return task.remote(*carried, _with_content(job)) if carried else task.remote(function, job)
+
+    def next_outcome() -> Any:
+        if isinstance(ray.get(pending[0][1]), _FilesMissing):
+            carried.append(ray.put(_with_content(function)))
+            again = [(job, submit(job)) for job, _ in pending]  # all, so they run side by side
+            pending.clear()
+            pending.extend(again)
+        return ray.get(pending.popleft()[1])
+
     for job in jobs:
-        pending.append(task.remote(function, job))
+        pending.append((job, submit(job)))
         if len(pending) >= 4 * max(1, resources.get("CPU", 1)):
-            yield ray.get(pending.popleft())
-    yield from map(ray.get, pending)
+            yield next_outcome()
+    while pending:
+        yield next_outcome()
 
 
-def _call(function: Callable[[Job], Outcome], job: Job) -> Outcome:
-    return function(job)
+class _FilesMissing:
+    """In place of an outcome."""
+
+
+def _with_content(value: Any) -> Any:
+    return value.with_content() if isinstance(value, NeedsFiles) else value
+
+
+def _call(function: Callable[[Job], Outcome], job: Job) -> Outcome | _FilesMissing:
+    if all(part.has_files() for part in (function, job) if isinstance(part, NeedsFiles)):
+        return function(job)
+    return _FilesMissing()

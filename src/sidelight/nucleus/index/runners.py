@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Protocol, TypeVar
+from typing import Protocol, Self, TypeVar, runtime_checkable
 
 Job = TypeVar("Job")
 Outcome = TypeVar("Outcome")
@@ -13,6 +13,17 @@ class Runner(Protocol):
     def __call__(
         self, function: Callable[[Job], Outcome], jobs: Sequence[Job], /
     ) -> Iterator[Outcome]: ...
+
+
+@runtime_checkable
+class NeedsFiles(Protocol):
+    """A function or a job that reads files, which another machine may not have."""
+
+    def has_files(self) -> bool:
+        """Whether this machine has them, with the same content."""
+
+    def with_content(self) -> Self:
+        """A copy that carries what it would read."""
 
 
 def on_threads(function: Callable[[Job], Outcome], jobs: Sequence[Job], /) -> Iterator[Outcome]:

@@ -1,13 +1,15 @@
 """A model as a plain value: it can go to another process, which loads the model once."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from numpy.typing import NDArray
+
 from sidelight.errors import SidelightError, require_extra
-from sidelight.files.models import load_causal
+from sidelight.files.models import full_name, load_causal
 from sidelight.nucleus.index.shard import Sizes
 from sidelight.nucleus.sizes.source import Source, describe, weights_digest
 from sidelight.nucleus.sizes.top_p import check_top_p
@@ -18,6 +20,8 @@ from sidelight.nucleus.sizes.windows import Tokens, Window
 class Scorer:
     location: str
     source: Source
+    content: tuple[Any, dict[str, NDArray[Any]]] | None = field(default=None, compare=False)
+    """The model's configuration and weights, for a machine that lacks them."""
 
     @classmethod
     def load(cls, name: str, top_p: float, window: int | None = None) -> "Scorer":
@@ -34,26 +38,62 @@ class Scorer:
 
         return encode(_loaded(self.location)[1], text)
 
+    def has_files(self) -> bool:
+        """A model from the hub counts only if it is in this machine's cache."""
+        from huggingface_hub import try_to_load_from_cache
+
+        if self.content:
+            return True
+        try:
+            name = full_name(self.location)
+            present = Path(name).is_dir() or try_to_load_from_cache(name, "config.json")
+            return bool(present) and _loaded(self.location)[2] == self.source.weights
+        except (SidelightError, ValueError):  # a folder's path is no name for the hub
+            return False
+
+    def with_content(self) -> "Scorer":
+        model = _loaded(self.location)[0]
+        weights = {name: tensor.cpu().numpy() for name, tensor in model.state_dict().items()}
+        return replace(self, content=(model.config, weights))
+
     def __call__(self, batch: Sequence[Window]) -> Sizes:
         import torch
 
         from sidelight.nucleus.sizes.forward_pass import batch_sizes
 
-        model, _, weights = _loaded(self.location)
-        if weights != self.source.weights:
-            raise SidelightError(f"a worker has another revision of {self.source.model}")
+        model = self._carried() if self.content else _loaded(self.location)[0]
         if torch.cuda.is_available():
             model.to("cuda")
         return batch_sizes(model, batch, self.source.top_p)
 
+    def _carried(self) -> Any:
+        import torch
+        import transformers
+
+        if self.content and self.source.weights not in _BUILT:
+            config, weights = self.content
+            build = transformers.AutoModelForCausalLM.from_config
+            model = build(config, dtype=torch.float32, trust_remote_code=False)
+            model.load_state_dict({name: torch.tensor(array) for name, array in weights.items()})
+            _BUILT.clear()
+            _BUILT[self.source.weights] = _fused(model.eval())
+        return _BUILT[self.source.weights]
+
+
+_BUILT: dict[str, Any] = {}
+
 
 @lru_cache(maxsize=1)
 def _loaded(location: str) -> tuple[Any, Any, str]:
+    model, tokenizer = load_causal(location)
+    return _fused(model), tokenizer, weights_digest(model)
+
+
+def _fused(model: Any) -> Any:
+    """GPT-2 spells its GELU as eight passes over memory; torch has the same function as one."""
     import torch
 
-    model, tokenizer = load_causal(location)
-    # GPT-2 spells its GELU as eight passes over memory; torch has the same function as one.
     for name, module in list(model.named_modules()):
         if type(module).__name__ == "NewGELUActivation":
             model.set_submodule(name, torch.nn.GELU(approximate="tanh"))
-    return model, tokenizer, weights_digest(model)
+    return model

@@ -8,7 +8,7 @@ import json
 import mmap
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -77,6 +77,8 @@ class Shard:
 
     path: Path
     entry: ShardEntry
+    content: NDArray[np.uint8] | None = field(default=None, compare=False, repr=False)
+    """The file's bytes, for a machine that lacks it."""
 
     @classmethod
     def write(cls, path: Path, labels: Sequence[Label], documents: Sequence[Sizes]) -> "Shard":
@@ -116,10 +118,24 @@ class Shard:
         if zlib.crc32(self.path.read_bytes()) != self.entry.crc32:
             raise self._damaged("fails its checksum")
 
-    def map(self) -> Mapped:
+    def has_files(self) -> bool:
+        try:
+            return self.content is not None or zlib.crc32(self._bytes()) == self.entry.crc32
+        except (SidelightError, OSError):
+            return False
+
+    def with_content(self) -> "Shard":
+        return replace(self, content=self._bytes())
+
+    def _bytes(self) -> NDArray[np.uint8]:
+        if self.content is not None:
+            return self.content
         self.check_length()
         with self.path.open("rb") as file:
-            content = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+            return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+
+    def map(self) -> Mapped:
+        content = self._bytes()
         entry, plane_bytes = self.entry, (self.entry.tokens + 7) // 8
         cuts = np.cumsum([2 * entry.tokens, entry.planes * plane_bytes, 4 * entry.documents])
         low, high, ends, labels = np.split(content, cuts)

@@ -38,6 +38,12 @@ class Span(NamedTuple):
     start: int
     stop: int
 
+    def has_files(self) -> bool:
+        return self.shard.has_files()
+
+    def with_content(self) -> "Span":
+        return self._replace(shard=self.shard.with_content())
+
 
 def _spans(shards: Sequence[Shard], steps: int) -> list[Span]:
     return [
