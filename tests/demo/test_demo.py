@@ -1,19 +1,21 @@
 import json
 from contextlib import contextmanager
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
+from sidelight.demo import finished
 from sidelight.findings import Result
+from sidelight.report.overview import Pair
 from testbed.mock_engine import MockEngine, serving
+from tests.report.results import finding, result
 
 CLOSED = {"before": "leak", "after": "clear"}
 
 
-def demo(cli, family, folder):
+def demo(cli, family, folder, *options):
     """What the demo says of one family, whose pictures must all have been drawn."""
-    run = cli("demo", "--family", family, "--out", folder, "--format", "json")
+    run = cli("demo", "--family", family, "--out", folder, "--format", "json", *options)
     assert run.code == 0, run.stderr
     assert "no samples that can be drawn" not in (folder / "report.html").read_text()
     return json.loads(run.stdout)["families"][family]
@@ -43,16 +45,14 @@ def test_the_stream_loop_closes_every_leak_of_a_mock_engine(cli, tmp_path, monke
             yield SimpleNamespace(url=url)
 
     monkeypatch.setattr("sidelight.demo.stream.serve", serve)
-    found = demo(cli, "stream", tmp_path)
+    found = demo(cli, "stream", tmp_path, "--full")
     checks = ("counters", "token-length", "speculation-bursts", "prompt-cache")
     assert found["verdicts"] == dict.fromkeys(checks, CLOSED)
     assert float(found["cost"].partition("× the bytes")[0]) > 0
 
 
 @pytest.mark.usefixtures("tracer")
-def test_the_gemm_loop_hides_the_layers_of_a_small_network(cli, tmp_path, monkeypatch):
-    monkeypatch.chdir(Path(__file__).parent)
-    monkeypatch.setattr("sidelight.demo.gemm.DEFAULT_MODEL", "models:perceptron")
+def test_the_gemm_loop_hides_the_layers_of_a_small_network(cli, tmp_path):
     found = demo(cli, "gemm", tmp_path)
     (after,) = Result.load(tmp_path / "gemm-after.json").findings
     if any("unknown build" in line for line in after.details["not_covered"]):
@@ -71,3 +71,13 @@ def test_an_unknown_family_is_one_line(cli):
     run = cli("demo", "--family", "power")
     assert (run.code, run.stderr.count("\n")) == (2, 1)
     assert '"power" is not one of nucleus, stream, gemm' in run.stderr
+
+
+def test_ctrl_c_keeps_the_finished_loops_and_names_the_rest(cli, tmp_path, monkeypatch):
+    closed = Pair(result(finding()), result(finding(verdict="clear")))
+    cut_short = result(finding(verdict="inconclusive", summary="So the audit was interrupted."))
+    monkeypatch.setattr("sidelight.demo.gemm.run", lambda plan, full: closed)
+    monkeypatch.setattr("sidelight.demo.stream.run", lambda plan, full: finished(cut_short))
+    run = cli("demo", "--family", "gemm", "--family", "stream", "--out", tmp_path)
+    assert (run.code, "with --family stream." in run.stderr) == (130, True)
+    assert "1 leak fixed" in (tmp_path / "report.html").read_text()

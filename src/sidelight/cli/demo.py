@@ -28,6 +28,13 @@ def command(
         list[str] | None,
         typer.Option(help="nucleus, stream or gemm; may be repeated.", show_default="all"),
     ] = None,
+    full: Annotated[
+        bool,
+        typer.Option(
+            "--full",
+            help="Add the longer loops: the prompt cache, counters, batches, distilgpt2's layers.",
+        ),
+    ] = False,
     output_format: Format = "text",
     seed: Seed = None,
 ) -> None:
@@ -44,12 +51,20 @@ def command(
     out.mkdir(parents=True, exist_ok=True)
     plan = Plan(seed=secrets.randbits(32) if seed is None else seed)
     loops: dict[str, Pair] = {}
-    for number, name in enumerate(named, start=1):
-        note(f"[{number}/{len(named)}] {name}: {_FAMILIES[name]}")
-        loops[name] = loop = import_module(f"sidelight.demo.{name}").run(plan)
-        for side, result in loop.audits:
-            write_atomic(out / f"{name}-{side.lower()}.json", result.model_dump_json())
-    write_atomic(report := out / "report.html", render(loops.values()))
+    report = out / "report.html"
+    try:
+        for number, name in enumerate(named, start=1):
+            note(f"[{number}/{len(named)}] {name}: {_FAMILIES[name]}")
+            loops[name] = loop = import_module(f"sidelight.demo.{name}").run(plan, full=full)
+            for side, result in loop.audits:
+                write_atomic(out / f"{name}-{side.lower()}.json", result.model_dump_json())
+    except KeyboardInterrupt:
+        left = " ".join(f"--family {name}" for name in named if name not in loops)
+        note(f"Interrupted. Finished loops are in {out}; for the rest, run this with {left}.")
+        raise
+    finally:
+        if loops:
+            write_atomic(report, render(loops.values()))
     families = {
         name: {"fix": loop.fix, "cost": loop.cost, "verdicts": _verdicts(loop)}
         for name, loop in loops.items()

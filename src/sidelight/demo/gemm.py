@@ -1,4 +1,4 @@
-"""A language model's architecture, read from its matrix multiplies and then hidden by tiles."""
+"""A model's architecture, read from its matrix multiplies and then hidden by tiles."""
 
 from sidelight.checks.model.gemm_shape import gemm_shape
 from sidelight.files.models import DEFAULT_MODEL
@@ -8,23 +8,25 @@ from sidelight.gemm.search.priors import Priors
 from sidelight.report.page.document import Pair
 from sidelight.stats import Plan
 
-_TOKENS = 192  # with 128, MKL on Intel CPUs packs none of this model's layers
+_PERCEPTRON = "sidelight.demo.perceptron:network"
+_ROWS = 192  # with 128, MKL on Intel CPUs packs none of distilgpt2's layers
 _PAUSE_MS = 8
 
 
-def run(plan: Plan) -> Pair:
-    plain, paced = Setup((_TOKENS,), 3), Setup((_TOKENS,), harden=True, pause_ms=_PAUSE_MS)
-    before, after = _audit(plan, plain), _audit(plan, paced)
+def run(plan: Plan, *, full: bool) -> Pair:
+    model, shape = (DEFAULT_MODEL, (_ROWS,)) if full else (_PERCEPTRON, (_ROWS, 784))
+    plain, paced = Setup(shape, 3), Setup(shape, harden=True, pause_ms=_PAUSE_MS)
+    before, after = _audit(model, plain, plan), _audit(model, paced, plan)
     plain_s, hardened_s = (result.findings[0].details["pass_s"] for result in (before, after))
-    cost = f"{hardened_s / plain_s:.2f}× the time of a {_TOKENS}-token pass"
+    cost = f"{hardened_s / plain_s:.2f}× the time of a pass over {_ROWS} {'tokens' if full else 'rows'}"
     return Pair(before, after, "GEMM", f"sidelight.gemm.harden(model, pause_ms={_PAUSE_MS})", cost)
 
 
-def _audit(plan: Plan, setup: Setup) -> Result:
-    traced = trace_model(DEFAULT_MODEL, setup)
+def _audit(model: str, setup: Setup, plan: Plan) -> Result:
+    traced = trace_model(model, setup)
     passes = len(traced.trace.passes)
     return Result.of(
-        Target(kind="model", name=DEFAULT_MODEL),
+        Target(kind="model", name=model),
         [gemm_shape(traced, Priors(), plan)],
         seed=plan.seed,
         settings={"input": traced.public.input, "passes": passes, "harden": setup.harden},

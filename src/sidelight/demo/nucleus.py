@@ -1,11 +1,13 @@
 """A top-p sampler before and after Sidelight's takes its place."""
 
 import sys
+from functools import partial
 
 import numpy as np
 
 from sidelight.checks.sampler.audit import audit_sampler
-from sidelight.demo import plain_sampler
+from sidelight.checks.sampler.session import BATCH_SIZES
+from sidelight.demo import finished, plain_sampler
 from sidelight.engines import ENGINES
 from sidelight.files.models import DEFAULT_MODEL
 from sidelight.nucleus.samplers.adapters import Rows, SamplerSpec
@@ -16,11 +18,10 @@ from sidelight.report.page.document import Pair
 from sidelight.stats import Plan
 from sidelight.terminal import note
 
-_BUDGET_S = 10.0
 _COST_ROWS = 128
 
 
-def run(plan: Plan) -> Pair:
+def run(plan: Plan, *, full: bool) -> Pair:
     rows = text_rows(DEFAULT_MODEL)
     fixed, fix = "sidelight", "sidelight.sampling.sample_top_p"
     if find_libllama():
@@ -30,10 +31,9 @@ def run(plan: Plan) -> Pair:
     else:
         leaky, owner = f"{plain_sampler.__name__}:top_p", "the NumPy one"
         note("llama.cpp is not installed, so a plain NumPy sampler is audited in its place.")
-    before, after = (
-        audit_sampler(SamplerSpec(name), rows, plan, model=DEFAULT_MODEL, budget_s=_BUDGET_S)
-        for name in (leaky, fixed)
-    )
+    batches = BATCH_SIZES if full else (1,)
+    audit = partial(audit_sampler, model=DEFAULT_MODEL, batch_sizes=batches)
+    before, after = (finished(audit(SamplerSpec(name), rows, plan)) for name in (leaky, fixed))
     some = rows[plan.rng("cost").choice(len(rows), _COST_ROWS, replace=False)]
     ours, theirs, transformers = (_mean_s(name, some) for name in (fixed, leaky, "hf"))
     cost = (

@@ -4,6 +4,7 @@ import secrets
 from dataclasses import replace
 
 from sidelight.checks.endpoint.audit import audit_endpoint
+from sidelight.demo import finished
 from sidelight.findings import Result
 from sidelight.lab import LabSettings, serve
 from sidelight.proxy.launch import running
@@ -16,16 +17,19 @@ from sidelight.stream.records import Reply
 # The audit's answers are a few tokens long, and `balanced` would make each last most of a second.
 _BUCKETS = ("--start-buckets", "160x2", "--end-buckets", "80x1.5")
 _WORKLOAD = replace(WORKLOADS["quick"], answer_tokens=8)
+# The checks of the cache need prompts that take this engine seconds each.
+_QUICK_CHECKS = ["token-length", "speculation-bursts"]
 _PROMPT = "Tell the history of the lighthouse."
 _TOKENS = 32
 
 
-def run(plan: Plan) -> Pair:
+def run(plan: Plan, *, full: bool) -> Pair:
+    checks = None if full else _QUICK_CHECKS
     keys = (secrets.token_hex(16), secrets.token_hex(16))
     settings = LabSettings(speculation="lookup", cache="shared", api_keys=keys)
     with serve(settings) as engine, running(engine.url, *_BUCKETS) as proxy:
-        before, direct = _audit(engine.url, keys, plan)
-        after, shaped = _audit(proxy.url, keys, plan)
+        before, direct = _audit(engine.url, keys, plan, checks)
+        after, shaped = _audit(proxy.url, keys, plan, checks)
     first_ms = [round(reply.first_token_s * 1000) for reply in (shaped, direct)]
     cost = (
         f"{_bytes(shaped) / _bytes(direct):.1f}× the bytes on a {_TOKENS}-token answer, "
@@ -34,10 +38,12 @@ def run(plan: Plan) -> Pair:
     return Pair(before, after, "Stream", "sidelight proxy, with short first buckets", cost)
 
 
-def _audit(url: str, keys: tuple[str, str], plan: Plan) -> tuple[Result, Reply]:
+def _audit(
+    url: str, keys: tuple[str, str], plan: Plan, checks: list[str] | None
+) -> tuple[Result, Reply]:
     """The audit, and one ordinary answer to take the cost from."""
     with Endpoint(url, key=keys[0], other_key=keys[1]) as endpoint:
-        result = audit_endpoint(endpoint, plan, effort=_WORKLOAD)
+        result = finished(audit_endpoint(endpoint, plan, checks, _WORKLOAD))
         return result, endpoint.generate(_PROMPT, max_tokens=_TOKENS)
 
 

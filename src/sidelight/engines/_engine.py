@@ -53,6 +53,10 @@ class Engine:
     """The command that starts it with the constant-time sampler."""
 
     @property
+    def sampler_advice(self) -> str:
+        return f"Start {self.title} as `{self.sampler_fix}`, with your usual arguments."
+
+    @property
     def flag(self) -> str:
         """As `--engine` takes it."""
         return self.name.replace(".", "-")

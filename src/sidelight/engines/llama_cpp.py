@@ -24,7 +24,7 @@ ENGINE = Engine(
     unsafe_headers=("x-conversation-id",),
     # Without /v1, /completions is the native API, whose counters a client names.
     unsafe_paths=("/completions",),
-    sampler_fix="sidelight preload -- llama-server ...",
+    sampler_fix="sidelight preload -- llama-server",
     advice={
         "speculation-bursts": _NO_DRAFTS,
         "draft-oracle": _NO_DRAFTS,

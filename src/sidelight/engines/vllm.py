@@ -15,7 +15,7 @@ ENGINE = Engine(
     unsalted_apis=("messages",),
     all_salted_since=(0, 30),
     unsafe_headers=("endpoint-load-metrics-format",),
-    sampler_fix="vllm serve MODEL --worker-extension-cls sidelight.sampling.vllm.ConstantTime",
+    sampler_fix="vllm serve --worker-extension-cls sidelight.sampling.vllm.ConstantTime",
     advice={
         "speculation-bursts": _NO_DRAFTS,
         "draft-oracle": _NO_DRAFTS,

@@ -4,14 +4,11 @@ import re
 import shlex
 from urllib.parse import urlsplit
 
+from sidelight.engines import ENGINES
 from sidelight.findings import Finding, Result, Target
 
 _PROXY = "`sidelight proxy`"
 _PROXY_PORT = 8000
-_IN_LLAMA_CPP = (
-    "Start the server as `sidelight preload -- llama-server` with its usual arguments, which puts "
-    "the constant-time sampler inside llama.cpp."
-)
 _SETTLED_BY = {
     "endpoint": "Audit again with `--effort thorough`, or while the server is idle.",
     "sampler": "Audit again with a larger `--seconds`, or on a quieter machine.",
@@ -27,7 +24,7 @@ def fix(target: Target, finding: Finding) -> str:
     if finding.verdict != "leak":
         return ""
     if (target.kind, target.name) == ("sampler", "llama-cpp") and "sample_top_p" in finding.fix:
-        return _IN_LLAMA_CPP
+        return ENGINES["llama.cpp"].sampler_advice  # older results name a Python function
     if _PROXY not in finding.fix:
         return finding.fix
     if target.kind != "endpoint":
@@ -51,13 +48,17 @@ def with_fixes(result: Result) -> Result:
     return result.model_copy(update={"findings": found})
 
 
+def was_interrupted(finding: Finding) -> bool:
+    return finding.verdict == "inconclusive" and "the audit was interrupted" in finding.summary
+
+
 def next_step(result: Result, finding: Finding | None) -> str:
     """What would settle a check that gave no answer."""
     if finding is None:
         return "Audit again, with this check among `--checks`."
     if finding.verdict == "skipped":
         return "Supply what it lacks, and audit again."
-    if "interrupted" in finding.summary:
+    if was_interrupted(finding):
         return "Audit again, and let it finish."
     if flags := dict.fromkeys(_FLAG.findall(finding.summary)):
         return f"Audit again with {' or '.join(f'`{flag}`' for flag in flags)}, as it says."

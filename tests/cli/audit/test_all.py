@@ -1,4 +1,5 @@
 import json
+import os
 import signal
 import socket
 import subprocess
@@ -179,3 +180,10 @@ def test_an_interrupted_run_keeps_its_verdicts_and_resumes(cli, silent):
     assert statuses(run) == {"a": ["leak"], "b": ["clear"], "slow": ["clear"]}
     assert Result.load(Path("out/b.json")).settings["alpha"] == 0.01
     assert cli(*command, "--out=out", "--resume").code == 0
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a named pipe")
+def test_a_target_that_hangs_fails_at_the_time_limit(cli):
+    os.mkfifo("endless")
+    run = cli(*fleet(timings("a", file="endless")), "--out=out", "--time-limit=1")
+    assert (run.code, "stopped after 1 s" in run.stdout) == (2, True)

@@ -44,6 +44,13 @@ def test_the_columns_that_were_used_are_named(cli, tmp_path):
     assert "seconds were assumed" in run.stdout
 
 
+def test_a_jmeter_file_owns_up_to_its_failures_and_its_other_times(cli, tmp_path):
+    rows = "timeStamp,elapsed,label,success,Latency\n1,9,a,true,3\n2,8,b,false,4"
+    (file := tmp_path / "runs.jtl").write_text(rows)
+    said = cli("audit", "timings", file).stdout
+    assert ('Not probed: the column "latency"' in said, "1 of the requests" in said) == (True, True)
+
+
 def test_only_classes_measured_in_blocks_get_the_drift_warning(cli, tmp_path):
     assert "drift" in cli("audit", "timings", write_runs(tmp_path / "a.csv", shuffled=False)).stdout
     assert "drift" not in cli("audit", "timings", write_runs(tmp_path / "b.csv")).stdout

@@ -15,6 +15,8 @@ _NAMED_CLASSES = 5
 def run(traces: Sequence[Trace], plan: Plan) -> Finding:
     """Compare the two largest classes. With any other class left over, only a leak stands."""
     sizes = Counter(trace.label for trace in traces if trace.label is not None)
+    if len(sizes) == 1 and sizes.total() < len(traces):
+        return CHECK.finding("inconclusive", "Only one class is named. Label the other answers.")
     if len(sizes) < 2:
         return CHECK.skipped(f"Two classes of answers are needed, and there are {len(sizes)}.")
     ranked = [label for label, _ in sizes.most_common()]

@@ -53,6 +53,6 @@ def _run(check: ModuleType, session: Session, plan: Plan) -> Finding:
         finding = check.CHECK.skipped(str(error), details=error.details)
     engine = session.spec.engine
     if finding.fix and engine and not session.spec.is_fixed:
-        fix = f"Start {engine.title} as `{engine.sampler_fix}`."
+        fix = engine.sampler_advice
         finding = finding.model_copy(update={"fix": fix})
     return finding

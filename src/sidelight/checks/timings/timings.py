@@ -1,6 +1,7 @@
 """timings: do two classes of recorded durations differ?"""
 
 import math
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -39,7 +40,8 @@ def timings(durations: Durations, plan: Plan) -> Finding:
         read, order = f"the columns {times}", "unknown"
     else:
         read, order = f'the column {times}, by "{durations.class_column}"', None
-    return compared_durations(comparison, *durations.classes, read=read, order=order)
+    unread = {f'the column "{name}"': "name it with --time-column" for name in durations.unused[:8]}
+    return compared_durations(comparison, *durations.classes, read=read, unread=unread, order=order)
 
 
 def compared_durations(
@@ -48,6 +50,7 @@ def compared_durations(
     b: str,
     *,
     read: str = "calls in this process",
+    unread: Mapping[str, str] | None = None,
     order: str | None = None,
     missed: str | None = None,
 ) -> Finding:
@@ -64,7 +67,7 @@ def compared_durations(
         if rare
         else _summary(comparison, a, b),
         control=control,
-        coverage=_coverage(comparison, read, interleaved=order == "random"),
+        coverage=_coverage(comparison, read, unread or {}, interleaved=order == "random"),
         effect=seconds(abs(comparison.outliers.distance if rare else comparison.effect)),
         details={
             "classes": {
@@ -98,9 +101,11 @@ def _control(comparison: Comparison, names: tuple[str, str]) -> Control:
     return Control(False, f"{planted} was not found. Take more samples, or use a finer clock.")
 
 
-def _coverage(comparison: Comparison, read: str, *, interleaved: bool) -> Coverage:
+def _coverage(
+    comparison: Comparison, read: str, unread: Mapping[str, str], *, interleaved: bool
+) -> Coverage:
     probed = [read, "shifts, spread and modes"]
-    gaps = {"other inputs": "only these two classes were measured"}
+    gaps = {**unread, "other inputs": "only these two classes were measured"}
     if comparison.rarest < 1:
         probed.append(slow_path_in_reach(comparison))
         gaps["rarer or smaller slow paths"] = f"{comparison.samples:,} samples would not show them"

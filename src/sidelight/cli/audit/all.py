@@ -22,6 +22,9 @@ def command(
     resume: Annotated[
         bool, typer.Option("--resume", help="Keep what an interrupted run here had finished.")
     ] = False,
+    time_limit: Annotated[
+        int, typer.Option(min=1, help="The most seconds for one target, which then fails.")
+    ] = 7200,
     sarif: Annotated[Path | None, typer.Option(help="Also write the run here, as SARIF.")] = None,
     junit: Annotated[Path | None, typer.Option(help="Also write the run here, as JUnit.")] = None,
     output_format: Annotated[
@@ -51,7 +54,7 @@ def command(
         if (source := context.get_parameter_source(name)) and source.name == "COMMANDLINE"
     }
     run = Run.of(read_jobs(file, context, typed), file.path, out, baseline or [])
-    run.audit(resume=resume)
+    run.audit(resume=resume, limit_s=time_limit)
 
     from sidelight.report.page import document
 

@@ -48,6 +48,7 @@ def audit_command(audit: Callable[..., Audit]) -> Callable[..., None]:
         fail_on: FailOn = "info",
         **options: Any,
     ) -> None:
+        from sidelight.report.advice import was_interrupted
         from sidelight.report.baselines import read_baselines
         from sidelight.report.gate import Gate
         from sidelight.report.wording import named
@@ -61,6 +62,8 @@ def audit_command(audit: Callable[..., Audit]) -> Callable[..., None]:
             held = f"its target is {named(gate.baselines[0].target)}" if gate.baselines else "empty"
             note(printable(f"{baseline[0]} accepts nothing here: {held}."))
         show(_render(result, gate, output_format), out)
+        if left := ",".join(f.check for f in result.findings if was_interrupted(f)):
+            note(f"Interrupted. For the remaining verdicts, run this again with --checks {left}.")
         raise typer.Exit(gate.exit_code(result))
 
     parameters = [

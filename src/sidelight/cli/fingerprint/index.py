@@ -40,6 +40,7 @@ def command(
     from sidelight.nucleus.index.corpus import corpus_files, read_documents
     from sidelight.nucleus.index.indexer import build, existing
     from sidelight.nucleus.index.scorer import Scorer
+    from sidelight.terminal import note
 
     # Asks torch for huge pages: each batch's logits otherwise cost 50,000 page faults.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
@@ -54,7 +55,11 @@ def command(
         window = held.source.window
     scorer = Scorer.load(model or (held.source.model if held else DEFAULT_MODEL), top_p, window)
     with running_on(ray, map, gpu=True) as run:
-        index, tally = build(out, chain([first], documents), scorer, run)
+        try:
+            index, tally = build(out, chain([first], documents), scorer, run)
+        except KeyboardInterrupt:
+            note(f"Interrupted. What was indexed is in {out}: run this again to resume.")
+            raise
 
     shards = index.manifest.shards
     totals = {

@@ -23,6 +23,8 @@ class Durations:
     """None where each class has a column of its own, which records no order between them."""
     time_columns: list[str]
     warnings: list[str]
+    unused: list[str]
+    """Other columns that seem to hold durations."""
 
 
 class Choice(NamedTuple):
@@ -50,8 +52,12 @@ def read_durations(path: Path, choice: Choice = Choice()) -> Durations:  # noqa:
     warnings = []
     if not choice.unit and not all(column.unit for column in times):
         warnings.append("The file names no unit, so seconds were assumed; --time-unit sets it.")
-    names = [column.name for column in times]
-    return Durations(classes, is_second, values, labels.name if labels else None, names, warnings)
+    outcomes = [cell.lower() for c in found if c.name == "success" for cell in c.cells]
+    if failed := outcomes.count("false"):
+        warnings.append(f"{failed:,} of the requests failed, and their times are included.")
+    names, by = [column.name for column in times], labels.name if labels else None
+    unused = [c.name for c in found if c.name not in (*names, by) and columns.may_be_timed(c)]
+    return Durations(classes, is_second, values, by, names, warnings, unused)
 
 
 def _seconds(column: Column, choice: Choice) -> NDArray[np.float64]:

@@ -102,6 +102,10 @@ def _time_column(found: list[Column]) -> Column:
     raise SidelightError(f"{cause}; name the durations with --time-column")
 
 
+def may_be_timed(column: Column) -> bool:
+    return _named_as_a_time(column) and column.distinct > 1 and not _why_no_duration(column)
+
+
 def _named_as_a_time(column: Column) -> bool:
     return bool(column.unit or _DURATION.intersection(column.words))
 

@@ -44,7 +44,7 @@ class Run:
             ]
         return cls(jobs, config, Folder(out), known)
 
-    def audit(self, *, resume: bool) -> None:
+    def audit(self, *, resume: bool, limit_s: float) -> None:
         if self.folder.is_unfinished and not resume:
             note("The last run here was interrupted. This one starts again; --resume would not.")
         self._results = self.folder.start([job for job, _ in self.jobs.values()], resume=resume)
@@ -53,6 +53,7 @@ class Run:
         try:
             run_jobs(
                 [checked for name, checked in self.jobs.items() if name not in self._results],
+                limit_s=limit_s,
                 starting=lambda job: self._say(
                     len(self._results) + 1, job, f"auditing the {job.kind}"
                 ),

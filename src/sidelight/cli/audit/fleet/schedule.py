@@ -7,7 +7,7 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from sidelight.cli.audit.fleet import worker
@@ -31,7 +31,26 @@ class _Lane:
     jobs: Sequence[Checked]
     folder: Path
     process: Process
+    limit_s: float
     done: int = 0
+    began: float = field(default_factory=time.monotonic)
+    """When its present job began."""
+    overdue: bool = False
+    is_accounted_for: bool = False
+    """Whether the job that was stopped left a result of its own."""
+
+    @property
+    def is_working(self) -> bool:
+        return self.process.poll() is None and self.done < len(self.jobs)
+
+    def stop_if_overdue(self) -> None:
+        """Ask first, so that the audit keeps the verdicts that it has."""
+        late_s = time.monotonic() - self.began - self.limit_s
+        if late_s > _GRACE_S:
+            self.process.kill()
+        elif late_s > 0 and not self.overdue:
+            self.overdue = True
+            self.process.terminate()
 
     def collect(self, keep: Callable[[Job, Result], None]) -> None:
         while self.done < len(self.jobs) and (path := self.folder / f"{self.done}.json").exists():
@@ -40,13 +59,21 @@ class _Lane:
                 result = Result.load(path)
             except SidelightError as error:
                 result = Result.of(target, [], error=f"its result cannot be read: {error}")
-            keep(job, result)
-            self.done += 1
+            keep(job, result.model_copy(update={"error": self.cause}) if self.overdue else result)
+            self.is_accounted_for = self.overdue
+            self.done, self.began = self.done + 1, time.monotonic()
+
+    @property
+    def cause(self) -> str:
+        if self.overdue:
+            return f"its audit was stopped after {self.limit_s:g} s; raise --time-limit"
+        return f"its audit {describe_exit(self.process.returncode)}"
 
 
 def run_jobs(
     jobs: Sequence[Checked],
     *,
+    limit_s: float,
     starting: Callable[[Job], None],
     finished: Callable[[Job, Result], None],
     cut_short: Callable[[Job, Result], None],
@@ -56,15 +83,16 @@ def run_jobs(
     width = min(os.cpu_count() or 1, _MOST_SIDE_BY_SIDE)
     lanes = [recorded[start::width] for start in range(width)]
     while lanes := list(filter(None, lanes)):
-        lanes = _side_by_side(lanes, finished, cut_short)
+        lanes = _side_by_side(lanes, limit_s, finished, cut_short)
     for job, target in jobs:
         if job.kind not in _RECORDED_KINDS:
             starting(job)
-            _side_by_side([[(job, target)]], finished, cut_short)
+            _side_by_side([[(job, target)]], limit_s, finished, cut_short)
 
 
 def _side_by_side(
     lists: Sequence[Sequence[Checked]],
+    limit_s: float,
     finished: Callable[[Job, Result], None],
     cut_short: Callable[[Job, Result], None],
 ) -> list[list[Checked]]:
@@ -78,11 +106,12 @@ def _side_by_side(
                     (folder / worker.JOBS).write_bytes(pickle.dumps(jobs))
                     command = [sys.executable, "-P", "-m", worker.__name__, str(folder)]
                     process = launched("the audit", command, grace_s=_GRACE_S, capture=False)
-                    lanes.append(_Lane(jobs, folder, workers.enter_context(process)))
-                while any(lane.process.poll() is None and lane.jobs[lane.done :] for lane in lanes):
+                    lanes.append(_Lane(jobs, folder, workers.enter_context(process), limit_s))
+                while any(lane.is_working for lane in lanes):
                     time.sleep(_POLL_S)
                     for lane in lanes:
                         lane.collect(finished)
+                        lane.stop_if_overdue()
         except KeyboardInterrupt:
             for lane in lanes:
                 with suppress(KeyboardInterrupt):
@@ -90,7 +119,8 @@ def _side_by_side(
             raise
         for lane in lanes:
             lane.collect(finished)
-            for job, target in lane.jobs[lane.done :][:1]:
-                cause = f"its audit {describe_exit(lane.process.returncode)}"
-                finished(job, Result.of(target, [], error=cause))
-    return [list(lane.jobs[lane.done + 1 :]) for lane in lanes]
+            if lane.done < len(lane.jobs) and not lane.is_accounted_for:
+                job, target = lane.jobs[lane.done]
+                finished(job, Result.of(target, [], error=lane.cause))
+                lane.done += 1
+    return [list(lane.jobs[lane.done :]) for lane in lanes]
