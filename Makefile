@@ -11,7 +11,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.tools/bin
 setup: .venv/.installed .tools/.installed
 
 demo: setup
-	$(BIN)/sidelight demo --out sidelight-demo
+	$(BIN)/sidelight demo --out sidelight-demo $(DEMO_ARGS)
 
 test: setup
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(PYTEST_ARGS)

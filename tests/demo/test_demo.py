@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from sidelight.demo import finished
+from sidelight.demo.interrupts import finished
 from sidelight.findings import Result
 from sidelight.report.overview import Pair
 from testbed.mock_engine import MockEngine, serving

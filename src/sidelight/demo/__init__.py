@@ -1,11 +1,1 @@
 """Audit, fix and audit again. Each family's module has a `run` that returns a `Pair`."""
-
-from sidelight.findings import Result
-from sidelight.report.advice import was_interrupted, with_fixes
-
-
-def finished(result: Result) -> Result:
-    """An audit takes a Ctrl-C as its own end, but the demo must end too."""
-    if any(map(was_interrupted, result.findings)):
-        raise KeyboardInterrupt
-    return with_fixes(result)

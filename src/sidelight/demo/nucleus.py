@@ -7,7 +7,8 @@ import numpy as np
 
 from sidelight.checks.sampler.audit import audit_sampler
 from sidelight.checks.sampler.session import BATCH_SIZES
-from sidelight.demo import finished, plain_sampler
+from sidelight.demo import plain_sampler
+from sidelight.demo.interrupts import finished
 from sidelight.engines import ENGINES
 from sidelight.files.models import DEFAULT_MODEL
 from sidelight.nucleus.samplers.adapters import Rows, SamplerSpec
