@@ -11,14 +11,16 @@ from sidelight.stats import Plan
 _PERCEPTRON = "sidelight.demo.perceptron:network"
 _ROWS = 192  # with 128, MKL on Intel CPUs packs none of distilgpt2's layers
 _PAUSE_MS = 8
+_SHORT_PASSES = 40  # a small network has few tiles, so noise takes more passes to rule out
 
 
 def run(plan: Plan, *, full: bool) -> Pair:
     model, shape = (DEFAULT_MODEL, (_ROWS,)) if full else (_PERCEPTRON, (_ROWS, 784))
-    plain, paced = Setup(shape, 3), Setup(shape, harden=True, pause_ms=_PAUSE_MS)
+    passes = None if full else _SHORT_PASSES
+    plain, paced = Setup(shape, 3), Setup(shape, passes, harden=True, pause_ms=_PAUSE_MS)
     before, after = _audit(model, plain, plan), _audit(model, paced, plan)
     plain_s, hardened_s = (result.findings[0].details["pass_s"] for result in (before, after))
-    cost = f"{hardened_s / plain_s:.2f}× the time of a pass over {_ROWS} {'tokens' if full else 'rows'}"
+    cost = f"{hardened_s / plain_s:.2f}× the time of a pass over {_ROWS} rows"
     return Pair(before, after, "GEMM", f"sidelight.gemm.harden(model, pause_ms={_PAUSE_MS})", cost)
 
 

@@ -1,7 +1,10 @@
 """The network that the short demo traces."""
 
+from itertools import pairwise
+
 from torch import nn
 
 
 def network() -> nn.Module:
-    return nn.Sequential(nn.Linear(784, 1024), nn.ReLU(), nn.Linear(1024, 640))
+    widths = pairwise([784, 1024, 1536, 1024, 640])
+    return nn.Sequential(*(layer for pair in widths for layer in (nn.Linear(*pair), nn.ReLU())))
