@@ -5,6 +5,7 @@ VLLM_SERVE may name another command than `vllm serve MODEL`. Each rig yields an 
 
 import json
 import os
+import secrets
 import shlex
 import subprocess
 from contextlib import contextmanager, nullcontext
@@ -27,6 +28,15 @@ from testbed.certificates import certificate
 
 FOLDER = OUT / "engines"
 KEYS = ["--api-key-env", "FIRST_KEY", "--other-key-env", "OTHER_KEY"]
+TWO_KEYS = """
+from litellm.proxy._types import UserAPIKeyAuth
+
+async def check(request, api_key):
+    if api_key not in ("A", "B"):
+        raise PermissionError
+    return UserAPIKeyAuth(api_key=api_key, user_id=api_key)
+"""
+"""LiteLLM's own keys need a database."""
 CHATML = (
     "{{ range .Messages }}<|im_start|>{{ .Role }}\n{{ .Content }}<|im_end|>\n{{ end }}"
     "<|im_start|>assistant\n"
@@ -124,7 +134,10 @@ def litellm(*, caches):
         upstream["additional_drop_params"] = ["cache_prompt"]
         models = [{"model_name": "lab", "litellm_params": upstream}]
         settings = {"cache": caches, "cache_params": {"type": "local"}, "telemetry": False}
-        config.write_text(json.dumps({"model_list": models, "litellm_settings": settings}))
+        general = {"master_key": f"sk-{secrets.token_hex(24)}", "custom_auth": "two_keys.check"}
+        (FOLDER / "two_keys.py").write_text(TWO_KEYS)
+        whole = {"model_list": models, "litellm_settings": settings, "general_settings": general}
+        config.write_text(json.dumps(whole))
         # Without this, it fetches a table of prices as it starts.
         env = os.environ | {"LITELLM_LOCAL_MODEL_COST_MAP": "True"}
         command = ["litellm", "--config", config, "--host", "127.0.0.1", "--port", port]

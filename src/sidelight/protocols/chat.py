@@ -35,6 +35,8 @@ API = Api(
         "reasoning": (
             {"reasoning_effort": "low"},
             {"chat_template_kwargs": {"enable_thinking": True, "thinking": True}},
+            {"reasoning": {"enabled": True}},
+            {"thinking": {"type": "enabled"}},
         ),
         "tool calls": (
             TOOLS | {"tool_choice": "required"},

@@ -44,7 +44,7 @@ class _Audit:
         self.drafts = DraftFigures(tokens, plan.rng(CHECK.name), self._plans)
         self.hits: HitFigures | None = None
         self.answers: list[tuple[Channel, Reply]] = []
-        self.overdue: str | None = None
+        self.cut_short: str | None = None
 
     def __bool__(self) -> bool:
         return bool(self.stated or self.routes.showing)
@@ -90,7 +90,7 @@ class _Audit:
         hit = next(search.prefix_hits(ROOMY_WORDS), None)
         if hit and (hit.probe.primes > 1 or hit.probe.words >= search.roomy.words):
             return hit.probe, True
-        self.overdue = None if hit else search.ladder.overdue
+        self.cut_short = None if hit else search.ladder.cut_short
         is_timed = search.roomy.is_visible
         primes = max(1 if is_timed else 2 * MAX_REPLICAS, self._workload.primes)
         return replace(search.prefix_probe(search.roomy), primes=primes), is_timed
@@ -151,8 +151,8 @@ def _control(audit: _Audit, doubts: list[str]) -> Control:
         )
     if audit.hits is None:
         return Control(False, "The server refused every request that asks for counters.")
-    if audit.overdue:
-        return Control(False, f"No prompt was long enough to be cached, since {audit.overdue}.")
+    if audit.cut_short:
+        return Control(False, f"No prompt was long enough to be cached, since {audit.cut_short}.")
     words = audit.hits.probe.words
     return Control(
         True, f"Every figure was compared between new and repeated prompts of {words:,} words."

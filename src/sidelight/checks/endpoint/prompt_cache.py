@@ -14,6 +14,7 @@ from sidelight.errors import SidelightError
 from sidelight.findings import Finding, seconds
 from sidelight.stats import Plan
 from sidelight.stream.cache.across_keys import Outcome, compare, glance, still_hits
+from sidelight.stream.cache.ladder import WORDS
 from sidelight.stream.cache.probe import Probe
 from sidelight.stream.cache.search import MAX_REPLICAS, Hit, Search
 from sidelight.stream.client.endpoint import Endpoint, Rejected
@@ -30,7 +31,7 @@ CHECK = Check(
     effect_in="seconds",
 )
 
-_ANSWER_TOKENS = 16
+_ANSWER_TOKENS = 24
 _ROUNDS_BEHIND_REPLICAS = 4
 _HITS = {"leak": "hits", "clear": "no hits", "inconclusive": "inconclusive"}
 _ASKS_FOR_CACHE = {"cache_prompt": True}
@@ -53,7 +54,10 @@ class _Audit:
         """Repeated requests first: any cache answers them, and a leak there ends the search."""
         yield from self._repeats()
         yield from self._prefixes()
-        yield from self._elsewhere()
+        if self.search.ladder.top.is_visible or self.hit:
+            yield from self._elsewhere()
+        else:
+            yield from self._past_the_hold()
 
     def _repeats(self) -> Iterator[Outcome]:
         search = self.search
@@ -64,7 +68,8 @@ class _Audit:
         short = replace(probe, words=next(iter(search.ladder)).words, tokens=_ANSWER_TOKENS)
         yield self._glance(short)
         with self.ledger.unless_refused(what := "repeated requests, unstreamed"):
-            yield self._glance(replace(probe, stream=False, tokens=_ANSWER_TOKENS))
+            whole = replace(probe, stream=False, tokens=_ANSWER_TOKENS)
+            yield self._glance(whole if search.repeat else search.primed_for(whole))
             self.ledger.add(what)
         engine = search.probe.endpoint.engine
         if not search.repeat and (engine is None or engine.takes_cache_off):
@@ -90,12 +95,12 @@ class _Audit:
             visible = [rung for rung in search.ladder if rung.is_visible]
             rung = max([search.roomy, *visible[:1]], key=lambda rung: (rung.words, rung.is_visible))
             self.main = self._compare(search.prefix_probe(rung), rung.cost_s)
-            self.ledger.add(
-                f"prefixes of up to {last.words:,} words on {search.probe.endpoint.api}"
-            )
+            self.ledger.add(f"up to {self._name(search.prefix_probe(last))}")
             if visible and 3 * search.swept_words <= last.words:
                 why = "each such prompt takes too long: try --effort thorough"
-                self.ledger.skip(f"replicas, beyond {search.swept_words:,} words", why)
+                self.ledger.skip(
+                    f"{MAX_REPLICAS} replicas, beyond {search.swept_words:,} words", why
+                )
         self.ledger.add(self._name(self.main.probe))
         yield self.main
         if search.repeat and search.repeat.misses > 1 and not (self.hit and self.hit.misses > 1):
@@ -112,10 +117,28 @@ class _Audit:
             probe = roomy if probe.primes <= 1 else probe
         for api in list(endpoint.surfaces)[1:]:
             with self.ledger.unless_refused(api):
-                yield self._glance(
-                    other := replace(probe, api=api, primes=probe.primes * (probe.primes > 1))
-                )
+                other = replace(probe, api=api, primes=probe.primes * (probe.primes > 1))
+                yield self._glance(other if self.hit else self.search.primed_for(other))
                 self.ledger.add(self._name(other))
+
+    def _past_the_hold(self) -> Iterator[Outcome]:
+        """Where no prompt delays the first text, one may still delay something else."""
+        probe = self.search.probe
+        views = {
+            "the time of the headers and the first write": replace(probe, times_opening=True),
+            "unstreamed answers": replace(probe, stream=False),
+        } | {api: replace(probe, api=api) for api in list(probe.endpoint.surfaces)[1:]}
+        for what, view in views.items():
+            with self.ledger.unless_refused(what):
+                if self.search.ladder.shows_reading(view):
+                    inner = _Audit(
+                        Search(view, self.workload), self.plans, self.workload, self.ledger
+                    )
+                    yield from inner._prefixes()
+                    self.flickered |= inner.flickered
+                elif view.api:
+                    yield self._glance(replace(view, words=WORDS[0], tokens=_ANSWER_TOKENS))
+                self.ledger.add(what)
 
     def _glance(self, probe: Probe, rounds: int = 2) -> Outcome:
         outcome, seems_shared = glance(self.search, probe, rounds)
@@ -263,12 +286,13 @@ def _control(audit: _Audit) -> Control:
         return Control(
             False, "Hits under one key come and go, so two keys cannot be compared: raise --primes."
         )
-    if ladder.overdue:
+    if ladder.cut_short:
         return Control(
-            False, f"No hit showed up to {longest}, and for a longer prompt {ladder.overdue}."
+            False, f"No hit showed up to {longest}, and for a longer prompt {ladder.cut_short}."
         )
     if ladder.top.is_visible:
-        return Control(True, f"No prefix is cached even for one key, up to {longest}.")
+        share = f"{ladder.hit_share:.0%} of its reading time"
+        return Control(True, f"Even for one key, no prefix of up to {longest} saves {share}.")
     if ladder.delay and ladder.delay.verdict == "inconclusive":
         return Control(
             False, f"Noise hides the time that {longest} take to read; try --effort thorough."

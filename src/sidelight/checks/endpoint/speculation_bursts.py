@@ -1,7 +1,7 @@
 """speculation-bursts: do arrival times show how many draft tokens were accepted?"""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from typing import Any
 
@@ -20,6 +20,7 @@ from sidelight.stream.analysis.features import run_features
 from sidelight.stream.analysis.steps import repeats_itself
 from sidelight.stream.client import prompts
 from sidelight.stream.client.endpoint import Endpoint, Rejected
+from sidelight.stream.client.outputs import limit_after
 from sidelight.stream.client.workload import Cost, Workload
 from sidelight.stream.records import KEPT_TRACES, Reply, stored
 
@@ -37,6 +38,7 @@ CHECK = Check(
 MIN_SHARE = MinEffect(0.2)
 _UNIT = "of tokens"
 _HOT = 1.8
+_LONGEST_ANSWER_S = 15.0
 _CAUSES = {
     "nothing bunches": "tokens, or frames, arrive one at a time",
     "a buffer": "tokens bunch as a buffer's do, with no time saved",
@@ -49,28 +51,35 @@ class _Asker:
     """Asks one surface for answers that are easy to draft, or hard."""
 
     def __init__(self, endpoint: Endpoint, api: str, tokens: int, rng: np.random.Generator) -> None:
-        self._endpoint, self._api, self._tokens, self._rng = endpoint, api, tokens, rng
-        self._wording, self._hot = 0, _HOT
+        self._endpoint, self._api, self._rng = endpoint, api, rng
+        self._wording, self._passage = 0, tokens
+        self.tokens, self.hot = tokens, _HOT
         self.has_repeated = False
 
     def __call__(self, easy: bool) -> Reply:
         if easy:
-            prompt = prompts.predictable(self._rng, self._tokens, self._wording)
-            reply = self._ask(prompt, 0.0)
+            prompt, reply = self._ask(
+                lambda: prompts.predictable(self._rng, self._passage, self._wording), 0.0
+            )
             self.has_repeated |= repeats_itself(prompt, reply.text)
             if not self.has_repeated:
                 self._wording = (self._wording + 1) % len(prompts.REPEAT_WORDINGS)
             return reply
         try:
-            return self._ask(prompts.unpredictable(self._rng), self._hot)
+            return self._ask(lambda: prompts.unpredictable(self._rng), self.hot)[1]
         except Rejected:  # some servers take no temperature above 1
-            self._hot = 1.0
-            return self._ask(prompts.unpredictable(self._rng), self._hot)
+            self.hot = min(self.hot, 1.0)
+            return self._ask(lambda: prompts.unpredictable(self._rng), self.hot)[1]
 
-    def _ask(self, prompt: str, temperature: float) -> Reply:
-        return self._endpoint.generate(
-            prompt, max_tokens=self._tokens, temperature=temperature, api=self._api
-        )
+    def _ask(self, write: Callable[[], str], temperature: float) -> tuple[str, Reply]:
+        while True:
+            prompt, limit = write(), self.tokens
+            reply = self._endpoint.generate(
+                prompt, max_tokens=limit, temperature=temperature, api=self._api
+            )
+            self.tokens = limit_after(reply, limit, _LONGEST_ANSWER_S)
+            if self.tokens == limit:
+                return prompt, reply
 
 
 def cost(workload: Workload) -> Cost:
@@ -87,6 +96,7 @@ def run(endpoint: Endpoint, plan: Plan, workload: Workload) -> Finding:
     """
     ledger, rng, plans = Ledger(endpoint), plan.rng(CHECK.name), plan.spending()
     tested: dict[str, Contrast] = {}
+    unexplained: list[str] = []
     for api in endpoint.surfaces:
         if any(each.verdict == "leak" for each in tested.values()):
             ledger.skip(api, LEAK_CAME_FIRST)
@@ -94,6 +104,10 @@ def run(endpoint: Endpoint, plan: Plan, workload: Workload) -> Finding:
         ask = _Asker(endpoint, api, workload.answer_tokens, rng)
         if not tested or all(tested[endpoint.api].is_unlike(ask(True)) for _ in range(2)):
             tested[api] = _contrast(ask, plans, workload, rng)
+            if tested[api].rests_on_time and endpoint.surfaces[api].sets_temperature:
+                ask.hot = 0.0  # sampling may be what slows the hard answers
+                tested[api] = _contrast(ask, plans, workload, rng)
+                unexplained += [api] * (tested[api].verdict == "clear")
         ledger.add(api)
         if api == endpoint.api and not ask.has_repeated:
             ledger.skip("drafts looked up in the prompt", "the model repeated none of three texts")
@@ -119,12 +133,17 @@ def run(endpoint: Endpoint, plan: Plan, workload: Workload) -> Finding:
             details["identification"] = {"failed": str(error)}
             summary += f" Identification did not finish: {error}."
     reach = found.runs.detectable
+    control = Control(True, f"Answers were long enough for runs, and {_CAUSES[found.cause]}.")
+    if unexplained:
+        control = Control(
+            False,
+            f"On {unexplained[0]}, sampled answers are slower than greedy ones, and a buffer hides "
+            "whether drafts or the sampler make them so. Audit the engine itself.",
+        )
     return CHECK.finding(
         found.verdict,
         summary,
-        control=Control(
-            True, f"Answers were long enough to hold runs, in which {_CAUSES[found.cause]}."
-        ),
+        control=control,
         coverage=ledger.coverage,
         p_value=found.p_value,
         effect=Quantity(value=found.effect, unit=_UNIT),
@@ -144,9 +163,7 @@ def _contrast(
     least = MinEffect(least_effect(first, MIN_SHARE, 1.0))
     looks = looks_up_to(BLOCK, workload.max_samples)
     for replies, is_easy in in_blocks(ask, looks, rng):
-        found = Contrast(
-            replies, is_easy, workload.answer_tokens, first.alpha, second.alpha, least, looks
-        )
+        found = Contrast(replies, is_easy, ask.tokens, first.alpha, second.alpha, least, looks)
         if found.is_settled:
             break
     return found

@@ -107,6 +107,7 @@ class _Audit:
 
     def probe(self, api: str) -> None:
         plain = Output(self._endpoint, api, self.rng, _answer_tokens(self._workload))
+        plain.has_long_answer = self._workload.is_exhaustive and not self.seen
         self._sample(f"{api} text", plain, "text")
         for kind in (kind for kind in _OTHER_KINDS if kind in APIS[api].requests_for):
             with self.ledger.unless_refused(name := f"{api} {kind}"):
@@ -127,12 +128,15 @@ class _Audit:
             (self._rest, 0) if self.seen else (self._main, self._workload.length_samples)
         )
         for answers in _LOOKS[:2] if self.leaks else _LOOKS:
-            replies = output.answers(answers, kind)
+            replies = output.answers(answers)
             writes = writes_of(replies, kind)
             seen = _Seen(name, kind, replies, found := dependence(writes), plan)
             is_scarce = len(writes) < (1 if kind == "text" else 3 * answers)
             no_sign = found.p_value > 0.2 and answers >= (8 if found.varying else 3)
-            if seen.is_settled(samples) or (is_scarce and no_sign):
+            # The first and last writes can be compared only between answers.
+            may_stop = answers >= 3 or self.leaks or not self._workload.is_exhaustive
+            settled = seen.is_settled(samples) and (may_stop or seen.verdict == "leak")
+            if settled or (is_scarce and no_sign):
                 break
         if seen.verdict != "leak" and self.leaks and not seen.is_settled(samples):
             self.ledger.skip(name, LEAK_CAME_FIRST)

@@ -65,15 +65,17 @@ class Contrast:
     def sign(self) -> Literal["runs", "rate", "steps"] | None:
         """A buffer that fills by letters also holds more of an easy answer's short words. But it
         saves no time, makes a small difference, and bunches hard answers as well."""
-        effect, hard = self.runs.effect, float(np.median(self.runs.a))
-        no_buffer = effect >= _BEYOND_ANY_BUFFER or (
-            hard < _UNBUFFERED and effect > 1.5 * _UNBUFFERED
-        )
-        if self.runs.verdict == "leak" and (self._saves_time or no_buffer):
+        if self.runs.verdict == "leak" and (self._saves_time or self._is_beyond_buffers):
             return "runs"
         if self._rate_may_tell and self.rate.p_value <= self.rate.alpha:
             return "rate"
         return "steps" if self.cause == "drafts" else None
+
+    @property
+    def rests_on_time(self) -> bool:
+        """Whether anything else that slows hard answers, behind a buffer, would give this sign."""
+        plain = self.cause == "drafts" or (self.sign == "runs" and self._is_beyond_buffers)
+        return self.sign in ("runs", "rate") and not plain
 
     @property
     def is_too_short(self) -> bool:
@@ -120,6 +122,11 @@ class Contrast:
             return True
         rate = float(np.median(self.rate.b))
         return self._is_buffered and not math.isclose(other.shown_rate, rate, rel_tol=0.25)
+
+    @property
+    def _is_beyond_buffers(self) -> bool:
+        effect, is_single = self.runs.effect, np.median(self.runs.a) < _UNBUFFERED
+        return bool(effect >= _BEYOND_ANY_BUFFER or (is_single and effect > _UNBUFFERED))
 
     @property
     def _saves_time(self) -> bool:

@@ -113,7 +113,8 @@ def _follow_position(writes: Sequence[Write], sizes: Numbers, lengths: Numbers) 
     pairs = [(each, longest[: len(each)]) for each in answers if each is not longest]
     alike = all(np.ptp(sizes[own] - sizes[other]) == 0 for own, other in pairs)
     differing = np.concatenate([lengths[own] != lengths[other] for own, other in pairs])
-    return bool(alike and np.ptp(sizes[longest]) and differing.sum() >= 16)
+    grows = np.ptp(sizes[longest]) and np.diff(sizes[longest]).min() >= 0
+    return bool(alike and grows and differing.sum() >= 16)
 
 
 def _clusters(writes: Sequence[Write], sizes: Numbers, groups: Groups) -> list[Groups]:

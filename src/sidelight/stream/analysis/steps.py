@@ -26,6 +26,7 @@ _PIECE = re.compile(r"\w+|[^\w\s]+")
 _SIZES_TELL = 0.4
 _FEW = 0.04
 _FEWEST_STEPS = 5
+_EVEN_ANSWERS = 0.25
 _SHORTEST_PAUSE_S = 0.0015
 _SAVES_TIME, _COSTS_TIME = 0.8, 0.88
 _MADE_UP, _NEVER_MADE_UP = 0.45, 0.7
@@ -78,15 +79,19 @@ def steps_of(replies: Sequence[Reply], limit: int) -> list[Steps]:
     found = []
     for reply, each in zip(replies, writes, strict=True):
         times, (pieces, letters) = each[:, 0], each[:, 2:].astype(np.intp).T
+        seen = sum(_pieces(chunk.texts, merged) for chunk in reply.chunks)
         stated = reply.usage("completion_tokens") or limit * (reply.finish_reason == "length")
-        tokens = stated or sum(_pieces(chunk.texts, merged) for chunk in reply.chunks)
+        # The server's count includes any reasoning that it hides.
+        tokens, is_counted = (
+            (stated, True) if merged and 0 < stated <= 2 * seen else (seen, not merged)
+        )
         starts = step_starts(np.diff(times, prepend=0.0))
         shown = np.maximum(pieces, 1) if tell else np.ones_like(pieces)
         runs = np.add.reduceat(shown, starts)
         # Words and marks undercount tokens, and by more in some texts.
         missing = max(0, tokens - int(shown.sum())) if tell and merged else 0
         letters = np.add.reduceat(letters, starts)
-        found.append(Steps(runs, times[starts], tokens, bool(stated), missing / len(runs), letters))
+        found.append(Steps(runs, times[starts], tokens, is_counted, missing / len(runs), letters))
     return found
 
 
@@ -121,16 +126,22 @@ class Runs:
     """How much of a long run's lead remains ten steps on, with its standard error."""
     is_fixed: bool = False
     """Whether the runs are too even or too quick for a drafter's, or are not runs of tokens."""
+    scatter: float = 0.0
+    """How much answers differ in their number of steps, against what independent runs give."""
 
     def cause(self, alpha: float) -> Cause:
         if self.share < _FEW:
             return "nothing bunches"
         if self.is_fixed or self.time_ratio is None or self.time_ratio > _COSTS_TIME:
             return "a buffer"
+        if self.scatter < _EVEN_ANSWERS:  # a timer close to a whole number of steps
+            return "a buffer"
         if self.persistence is None:
             return "unknown"
         kept, error = self.persistence
-        if self.p_value <= alpha and self.time_ratio < _SAVES_TIME and kept - 3 * error > _MADE_UP:
+        saves_time = self.p_value <= alpha and self.time_ratio < _SAVES_TIME
+        # Where single tokens are rare, stalls behind a timer could have made them all.
+        if saves_time and kept - 3 * error > _MADE_UP and 1 - self.share >= _FEW:
             return "drafts"
         return "a buffer" if kept + 2.5 * error < _NEVER_MADE_UP else "unknown"
 
@@ -141,9 +152,11 @@ def runs_in(answers: Sequence[Steps]) -> Runs:
         return Runs(1.0, is_fixed=True)
     runs = np.concatenate([answer.runs[1:-1] for answer in answers])
     pause_s = np.median(np.concatenate([np.diff(answer.arrivals_s) for answer in answers]))
-    share = float(np.mean(runs > 1))
+    share, longest = float(np.mean(runs > 1)), np.quantile(runs, 0.95)
     hidden = statistics.median(answer.tokens / answer.runs.sum() for answer in answers) > 1.5
-    if hidden or 1 - share < _FEW or pause_s < _SHORTEST_PAUSE_S or _come_by_count(answers):
+    # A drafter that is hardly ever rejected at once fills its window at nearly every step.
+    undrafted = 1 - share < _FEW / 4 or (1 - share < _FEW and np.mean(runs >= longest) < 0.75)
+    if hidden or undrafted or pause_s < _SHORTEST_PAUSE_S or _come_by_count(answers):
         return Runs(share, is_fixed=True)
     blocks: list[Block] = []
     ratios = []
@@ -157,7 +170,14 @@ def runs_in(answers: Sequence[Steps]) -> Runs:
             ratios.append(float(_geometric(token_s[~single]) / _geometric(token_s[single])))
     if not ratios:
         return Runs(share)
-    return Runs(share, rank_sum(blocks).higher, statistics.median(ratios), _persistence(answers))
+    leads = [float(np.sum(answer.runs[1:-1] - runs.mean())) for answer in answers]
+    return Runs(
+        share,
+        rank_sum(blocks).higher,
+        statistics.median(ratios),
+        _persistence(answers),
+        scatter=float(np.sum(np.square(leads)) / len(runs) / runs.var()),
+    )
 
 
 def _geometric(values: NDArray[np.float64]) -> float:
@@ -168,7 +188,7 @@ def _come_by_count(answers: Sequence[Steps]) -> bool:
     """Whether every step holds the same number of tokens, though its words may not show it."""
     each = round(statistics.median(answer.tokens / len(answer.runs) for answer in answers))
     exact = [len(a.runs) == math.ceil(a.tokens / each) for a in answers] if each > 1 else [False]
-    return statistics.mean(exact) >= 0.6
+    return statistics.mean(exact) >= 0.6 and any(answer.miscount for answer in answers)
 
 
 def _persistence(answers: Sequence[Steps]) -> tuple[float, float] | None:

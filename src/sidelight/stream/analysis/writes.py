@@ -8,12 +8,13 @@ from sidelight.protocols.api import Kind
 from sidelight.stream.records import Delivery, Reply
 
 _FEW = 5
+_PARTS = 3
 _RANKED: tuple[Kind, ...] = ("tool calls", "text", "reasoning")
 
 
 class Write(NamedTuple):
     sizes: tuple[int, ...]
-    """In all; and, since an event may come in parts, the first part, the last, and their number."""
+    """In all; and, since an event may come in parts, their number and each part from both ends."""
     text: str
     events: int
     answer: int
@@ -42,22 +43,24 @@ def writes_of(replies: Sequence[Reply], kind: Kind) -> list[Write]:
 def _in(reply: Reply, answer: int, kind: Kind) -> Iterator[Write]:
     own = [each for each in reply.deliveries if _kind(each) == kind]
     for index, each in enumerate(own):
-        sizes = (each.size, each.parts[0].size, each.last.size, len(each.parts))
-        if len({part.size for part in each.parts}) == 1:
-            sizes = (each.size, each.last.size, each.last.size, each.size // max(1, each.last.size))
         # The first may carry a role or a name, and the last the ending.
         ending = index == len(own) - 1 and (reply.finish_reason or "ended")
         is_apart = index == 0 or ending or len(own) < _FEW
         place = (index * (not ending), ending, each.last.kinds) if is_apart else None
-        yield Write(sizes, each.last.text, each.last.events, answer, place)
+        yield Write(_sizes(each), each.last.text, each.last.events, answer, place)
     if len(frames := {each.size for each in own}) == 1:
         # Filler frames of the same size show that even no text at all looks the same.
         fillers = sum(chunk.size in frames and not chunk.events for chunk in reply.chunks)
         fillers -= sum(len(each.parts) - 1 for each in reply.deliveries)
-        size = own[0].size
-        yield from (
-            [Write((size, size, size, 1), "", 1, answer)] * fillers * (len(own[0].parts) == 1)
-        )
+        yield from [Write(_sizes(own[0]), "", 1, answer)] * fillers * (len(own[0].parts) == 1)
+
+
+def _sizes(delivery: Delivery) -> tuple[int, ...]:
+    parts = [part.size for part in delivery.parts]
+    if len(set(parts)) == 1:
+        parts = parts[: delivery.size // max(1, parts[0])]
+    ends = [(parts + [0] * _PARTS)[:_PARTS], ([0] * _PARTS + parts)[-_PARTS:]]
+    return delivery.size, len(parts), *ends[0], *ends[1]
 
 
 def _kind(delivery: Delivery) -> Kind:

@@ -1,6 +1,5 @@
 """Ever longer prompts, up to the server's limit, and the time that it takes to read each."""
 
-import math
 import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -10,7 +9,7 @@ from sidelight.stats import MinEffect, Plan
 from sidelight.stats.live import is_larger
 from sidelight.stats.one_sided import OneSided
 from sidelight.stream.cache.probe import Probe
-from sidelight.stream.client.endpoint import Rejected
+from sidelight.stream.client.endpoint import Dropped, Rejected
 from sidelight.stream.client.transport import Overdue
 from sidelight.stream.client.workload import Workload
 
@@ -20,9 +19,10 @@ MIN_SAVING_S = 0.02
 
 _PAST_A_HOLD = 96_000
 _HOLD_S = 0.2
-_TOO_LONG = (400, 413, 422, 500)
+_TOO_LONG = (400, 403, 413, 422, 500)
 _SHRINK = 0.85
-_HIT_SAVES = 0.4
+_HIT_SHARES = (0.15, 0.4)
+"""Of the reading time: what a hit must save on a quiet server, and on a noisy one."""
 _LEAST_MARGIN_S = 0.012
 
 
@@ -50,7 +50,9 @@ class Ladder:
         self._wanted_s = max(workload.prefix_cost_s, 5 * (times[3] - times[0]), self.base_s / 2)
         self.delay: OneSided | None = None
         """The longest prompt against a short one, where no rung was plainly the slower."""
-        self.overdue: str | None = None
+        self.cut_short: str | None = None
+        """What ended the climb, where that was not the server's limit on prompts."""
+        self.hit_share = _HIT_SHARES[1]
         self._rungs: list[Rung] = []
         self._climb = self._climbing()
 
@@ -67,9 +69,14 @@ class Ladder:
         """The highest that has been measured."""
         return self._rungs[-1]
 
+    def shows_reading(self, probe: Probe) -> bool:
+        """Whether the time that a long prompt takes, hidden from this ladder, shows to `probe`."""
+        long, short = (replace(probe, words=words) for words in (min(self.top.words, WORDS[-1]), 6))
+        return all(long.miss_s() - short.miss_s() > self._least_s for _ in range(3))
+
     def margin_s(self, miss_s: float) -> float:
         """How much sooner than a miss an answer must come to count as a hit."""
-        return max(_LEAST_MARGIN_S, _HIT_SAVES * (miss_s - self.base_s))
+        return max(_LEAST_MARGIN_S, self.hit_share * (miss_s - self.base_s))
 
     def _climbing(self) -> Iterator[Rung]:
         last = None
@@ -78,10 +85,10 @@ class Ladder:
                 break
             try:
                 rung = self._measured(words, last)
-            except Overdue as error:
+            except (Overdue, Rejected) as error:
                 if last is None:
                     raise
-                self.overdue = str(error)
+                self.cut_short = str(error)
                 break
             if rung is None:
                 break
@@ -98,22 +105,25 @@ class Ladder:
             probe = replace(self._probe, words=words)
             try:
                 reply = probe.send(probe.fresh())
-            except Rejected as refusal:
-                if refusal.status not in _TOO_LONG or (last is None and words * _SHRINK < least):
+            except (Rejected, Dropped) as refusal:
+                other_cause = isinstance(refusal, Rejected) and refusal.status not in _TOO_LONG
+                if other_cause or (last is None and words * _SHRINK < least):
                     raise
                 words = int(words * _SHRINK)
                 continue
             if last and last.words <= (read := reply.usage("prompt_tokens") or words) < 0.7 * words:
                 words = int(read * _SHRINK)  # the server cut the prompt, and did not say so
                 continue
-            cost_s = probe.time_of(reply) - self.base_s
-            for _ in range(2 * (not (last and last.is_visible))):
-                if cost_s >= self._wanted_s or reply.attempts > 1:
-                    cost_s = min(
-                        cost_s if reply.attempts == 1 else math.inf, probe.miss_s() - self.base_s
-                    )
-            is_visible = cost_s >= self._wanted_s or bool(last and last.is_visible)
-            return Rung(words, max(0.0, cost_s), is_visible, is_last=words < wanted)
+            miss_s = probe.time_of(reply) if reply.attempts == 1 else probe.miss_s()
+            if last and last.is_visible:
+                return Rung(words, max(0.0, miss_s - self.base_s), True, is_last=words < wanted)
+            costs = [miss_s - self.base_s]
+            while len(costs) < 4 and min(costs) >= self._wanted_s:
+                costs.append(probe.miss_s() - self.base_s)
+            if is_visible := min(costs) >= self._wanted_s:
+                low, high = _HIT_SHARES
+                self.hit_share = min(max(low, 4 * (max(costs) / min(costs) - 1)), high)
+            return Rung(words, max(0.0, min(costs)), is_visible, is_last=words < wanted)
         return None
 
     def _tested_for_delay(self, last: Rung) -> Rung:

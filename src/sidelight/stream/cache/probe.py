@@ -42,6 +42,8 @@ class Probe:
     stream: bool = True
     tokens: int = 1
     """With more than one, the whole answer is timed."""
+    times_opening: bool = False
+    """Whether to time the headers and the first write, which a hold on the text may let pass."""
     own_fields: Mapping[str, Any] | None = None
     other_fields: Mapping[str, Any] | None = None
     other_tenant: Tenant | None = None
@@ -56,7 +58,8 @@ class Probe:
 
     def send(self, prompt: Prompt, *, as_other: bool = False) -> Reply:
         return self.endpoint.generate(
-            "".join(prompt),
+            # Some response caches keep only answers that end by themselves.
+            "".join(prompt) + "\nReply with OK." * (self.tokens > 1),
             max_tokens=self.tokens,
             tenant=(self.other_tenant or self.endpoint.observer) if as_other else "first",
             api=self.api,
@@ -66,6 +69,8 @@ class Probe:
         )
 
     def time_of(self, reply: Reply) -> float:
+        if self.times_opening:
+            return (reply.headers_s + reply.chunks[0].at_s) / 2
         return reply.first_token_s if self.tokens == 1 else reply.end_s
 
     def miss_s(self, *, as_other: bool = False) -> float:

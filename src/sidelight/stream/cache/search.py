@@ -21,7 +21,7 @@ _END_WORDS = 4
 _STREAK = 6
 _MOST_SENDINGS = 64
 _ALWAYS_SWEPT = 1200
-_AFFORDABLE_S = 0.6
+_AFFORDABLE_S = 1.2
 
 
 @dataclass(frozen=True)
@@ -34,11 +34,9 @@ class Hit:
 
 
 class Search:
-    def __init__(self, endpoint: Endpoint, plan: Plan, workload: Workload) -> None:
-        # The clock joins the seed: a repeated run would find its own misses still in the cache.
-        seed = [int(plan.rng("caches").integers(2**63)), int(abs(endpoint.clock()) * 1e6)]
-        self.probe = Probe(endpoint, np.random.default_rng(seed), words=0)
-        self.ladder = Ladder(self.probe, workload, MIN_SAVING_S)
+    def __init__(self, probe: Probe, workload: Workload) -> None:
+        self.probe = probe
+        self.ladder = Ladder(probe, workload, MIN_SAVING_S)
         self.swept_words = 0
         """The longest prompt that was sent often enough to reach every replica."""
         self._workload = workload
@@ -47,7 +45,9 @@ class Search:
     @classmethod
     def on(cls, endpoint: Endpoint, plan: Plan, workload: Workload) -> Self:
         if cls not in endpoint.learned:
-            endpoint.learned[cls] = cls(endpoint, plan, workload)
+            # The clock joins the seed: a repeated run would find its own misses still cached.
+            seed = [int(plan.rng("caches").integers(2**63)), int(abs(endpoint.clock()) * 1e6)]
+            endpoint.learned[cls] = cls(Probe(endpoint, np.random.default_rng(seed), 0), workload)
         search: Self = endpoint.learned[cls]
         return search
 
@@ -64,7 +64,7 @@ class Search:
             if chosen and (rung.words > ROOMY_WORDS or rung.cost_s > _AFFORDABLE_S):
                 break
             chosen = rung
-            if rung.cost_s > _AFFORDABLE_S / 2 or rung.words == ROOMY_WORDS:
+            if rung.cost_s > _AFFORDABLE_S / 3 or rung.words == ROOMY_WORDS:
                 break
         assert chosen is not None
         return chosen
@@ -73,7 +73,9 @@ class Search:
     def repeat(self) -> Hit | None:
         """A hit on the very same request, which any kind of cache gives."""
         self.swept_words = self.first.words
-        return self._sweep(replace(self.probe, words=self.first.words), self.first, MAX_REPLICAS)
+        return self._sweep(
+            replace(self.probe, words=self.first.words), self.first.cost_s, MAX_REPLICAS
+        )
 
     @cached_property
     def matches_similar(self) -> bool:
@@ -91,7 +93,7 @@ class Search:
             if rung.is_visible and (self.repeat or rung.words > self.first.words):
                 if rung not in self._hits:
                     self._hits[rung] = self._sweep(
-                        self.prefix_probe(rung), rung, self._patience(rung)
+                        self.prefix_probe(rung), rung.cost_s, self._patience(rung)
                     )
                 if hit := self._hits[rung]:
                     yield hit
@@ -105,27 +107,30 @@ class Search:
     def is_hit(self, miss_s: float, time_s: float) -> bool:
         return time_s < miss_s - self.ladder.margin_s(miss_s)
 
+    def primed_for(self, probe: Probe) -> Probe:
+        """`probe`, primed as often as a brief search of its own finds necessary."""
+        miss_s = probe.miss_s()
+        patience = min(MAX_REPLICAS, int(self._workload.patience_s / 10 / max(miss_s, 1e-3)))
+        hit = self._sweep(probe, miss_s - self.ladder.base_s, patience) if patience > 1 else None
+        return hit.probe if hit and hit.misses > 1 else probe
+
     def _patience(self, rung: Rung) -> int:
         """Reaching every replica takes a miss on each, so it is not tried at every length."""
         grown, is_long = rung.words / max(1, self.swept_words), rung.words >= _ALWAYS_SWEPT
-        is_quick = MAX_REPLICAS * rung.cost_s <= self._workload.patience_s
         is_due = grown >= 1.6 if rung.is_last else is_long and grown >= 3
-        is_first_long = is_long and self.swept_words < _ALWAYS_SWEPT
-        if (
-            rung.words == self.first.words
-            or is_first_long
-            or (is_due and (is_quick or not is_long))
-        ):
+        patience = int(self._workload.patience_s / max(rung.cost_s, 1e-3)) * is_due
+        is_first_long = self.swept_words < _ALWAYS_SWEPT and (is_long or is_due)
+        if rung.words == self.first.words or is_first_long or patience >= MAX_REPLICAS:
             self.swept_words = rung.words
             return MAX_REPLICAS
-        return 1
+        return max(4, patience) if is_due and rung.words < 2 * ROOMY_WORDS else 1
 
-    def _sweep(self, probe: Probe, rung: Rung, patience: int) -> Hit | None:
+    def _sweep(self, probe: Probe, cost_s: float, patience: int) -> Hit | None:
         """Send one prompt until it hits steadily, or has missed on every replica."""
         patience = max(patience, self._workload.primes)
         prompt = probe.fresh()
         reply = probe.send(prompt)
-        miss_s = self.ladder.base_s + rung.cost_s
+        miss_s = self.ladder.base_s + cost_s
         miss_s = min(miss_s, probe.time_of(reply)) if reply.attempts == 1 else miss_s
         times: list[float] = []
         while len(times) < max(_MOST_SENDINGS, patience):

@@ -1,14 +1,21 @@
 """What the user adds to every request: headers, the header for the key, and fields."""
 
+import base64
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from sidelight.errors import SidelightError
 from sidelight.protocols.wire_json import Json
 
+CREDENTIAL = re.compile(
+    r"auth|key|token|secret|pass|salt|cookie|tenant|user|sig|code", re.IGNORECASE
+)
+
+_STRING_FIELD = re.compile(r'"([\w-]+)": ("(?:[^"\\]|\\.)*")')
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _FRAMING = ("content-length", "transfer-encoding")
 _PROBES_OWN = ("messages", "prompt", "input", "stream")
@@ -20,6 +27,18 @@ class Additions:
     """With names in lower case."""
     key_header: str | None = None
     body: Json = field(default_factory=dict)
+
+    @property
+    def secrets(self) -> Iterator[str]:
+        """Any header's value may be one, as may a field that is named like one."""
+        for value in self.headers.values():
+            yield from (value, value.rpartition(" ")[2], value.rpartition("=")[2])
+            if value.lower().startswith("basic "):
+                with suppress(ValueError):
+                    yield base64.b64decode(value[6:]).decode().partition(":")[2]
+        for name, text in _STRING_FIELD.findall(json.dumps(self.body)):
+            if CREDENTIAL.search(name):
+                yield json.loads(text)
 
 
 def read_additions(headers: Sequence[str], key_header: str | None, body: str | None) -> Additions:

@@ -100,7 +100,7 @@ class Endpoint:
         self.keys: dict[Tenant, str | None] = {"first": key, "other": other_key}
         self.additions = additions or Additions()
         self.budget = budget or Budget()
-        self.clock = clock
+        self.clock, self.timeout_s = clock, timeout_s
 
         self.engine: Engine | None = None
         self.surfaces: dict[str, Form] = {}
@@ -110,7 +110,7 @@ class Endpoint:
         self.learned: dict[type, Any] = {}
         """What one check has found out, for another to use."""
 
-        given = [*self.additions.headers.values(), *dict(parse_qsl(self.address.query)).values()]
+        given = [*self.additions.secrets, *dict(parse_qsl(self.address.query)).values()]
         secrets = [value for value in given if len(value) >= _SHORTEST_SECRET]
         self._redactor = Redactor([key or "", other_key or "", *secrets])
         self._transport = Transport(timeout_s, clock, ca_file, transport)

@@ -1,10 +1,10 @@
 """The first requests to an endpoint: which APIs it serves, in what form, and on which engine."""
 
-import re
 from dataclasses import replace
 
 from sidelight.engines import listed_models, recognise
 from sidelight.protocols import APIS
+from sidelight.stream.client.additions import CREDENTIAL
 from sidelight.stream.client.endpoint import MAX_ATTEMPTS, Dropped, Endpoint, Form, Rejected
 from sidelight.stream.client.replies import Unreadable
 from sidelight.stream.records import Reply
@@ -17,7 +17,6 @@ _MALFORMED = (400, 422)
 _NO_KEY = (401, 403)
 _NO_ROUTE = (404, 405, 501)
 _FLOORS = (16, 64, 256)
-_CREDENTIAL = re.compile(r"auth|key|token|secret|cookie|tenant|user|sig|code")
 
 
 def greet(endpoint: Endpoint, *, every_api: bool = False) -> None:
@@ -117,7 +116,7 @@ def _try_other_key(endpoint: Endpoint) -> None:
     Where a header or the query may name the tenant, both labels would be that one tenant.
     """
     given = " ".join([*endpoint.additions.headers, endpoint.address.query]).lower()
-    keyless = not any(endpoint.keys.values()) and not _CREDENTIAL.search(given)
+    keyless = not any(endpoint.keys.values()) and not CREDENTIAL.search(given)
     if keyless:
         endpoint.keys = {"first": "sidelight-client-1", "other": "sidelight-client-2"}
     try:

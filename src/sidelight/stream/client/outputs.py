@@ -12,10 +12,20 @@ from sidelight.stream.client import prompts
 from sidelight.stream.client.endpoint import MAX_ATTEMPTS, Endpoint, Rejected
 from sidelight.stream.records import Reply
 
-MOST_TOKENS = 1536
+_MOST_TOKENS = 1536
+_GROWTH = 4
 _ENOUGH_LETTERS = 40
-_TAKEN_IN_VAIN = 2
 _TO_SEE_REASONING = 8
+_TOOL_OFFERS = 2
+"""How many the model may ignore."""
+
+
+def limit_after(reply: Reply, limit: int, seconds: float) -> int:
+    """A higher token limit where reasoning, shown or hidden, left no room for anything else."""
+    letters = sum(len(chunk.text) for chunk in reply.chunks if chunk.kinds - {"reasoning"})
+    is_crowded = reply.finish_reason == "length" and letters < min(_ENOUGH_LETTERS, limit)
+    fits = _GROWTH * reply.end_s < seconds
+    return max(limit, min(_GROWTH * limit, _MOST_TOKENS)) if is_crowded and fits else limit
 
 
 @dataclass
@@ -27,15 +37,14 @@ class Output:
     fields: Json = field(default_factory=dict)
     headers: Mapping[str, str] = field(default_factory=dict)
     replies: list[Reply] = field(default_factory=list)
+    has_long_answer: bool = False
+    """Whether the second is three times as long, for padding that holds only at first."""
 
-    def answers(self, count: int, kind: Kind) -> list[Reply]:
-        """The first `count`. The limit grows while reasoning leaves no room for `kind`."""
+    def answers(self, count: int) -> list[Reply]:
         while len(self.replies) < count:
-            self.replies.append(reply := self._ask(self.tokens))
-            letters = sum(len(chunk.text) for chunk in reply.chunks if kind in chunk.kinds)
-            crowded = "reasoning" in reply.kinds and letters < _ENOUGH_LETTERS
-            if crowded and reply.finish_reason == "length" and self.tokens < MOST_TOKENS:
-                self.tokens = min(4 * self.tokens, MOST_TOKENS)
+            is_long = self.has_long_answer and len(self.replies) == 1
+            is_long = is_long and _GROWTH * self.replies[0].end_s < self.endpoint.timeout_s / 2
+            self._add(self._ask(min(3 * self.tokens, _MOST_TOKENS) if is_long else self.tokens))
         return self.replies[:count]
 
     def of_kind(self, kind: Kind) -> "Output | None":
@@ -44,19 +53,31 @@ class Output:
             return self
         taken, refusal = 0, None
         for fields in APIS[self.api].requests_for[kind]:
-            other = replace(self, fields=fields, replies=[])
+            other = replace(self, fields=fields, replies=[], has_long_answer=False)
             try:
-                reply = other._ask(_TO_SEE_REASONING if kind == "reasoning" else self.tokens, 1)
+                if other._brings(kind):
+                    return other
             except Rejected as error:
                 refusal = error
                 continue
-            if kind in reply.kinds:
-                return replace(other, replies=[reply])
-            if (taken := taken + 1) == _TAKEN_IN_VAIN:
+            if (taken := taken + 1) == _TOOL_OFFERS and kind == "tool calls":
                 break
         if refusal and not taken:
             raise refusal
         return None
+
+    def _brings(self, kind: Kind) -> bool:
+        if kind == "reasoning":
+            return kind in self._ask(_TO_SEE_REASONING, attempts=1).kinds
+        while True:
+            limit, self.replies = self.tokens, []
+            self._add(self._ask(limit, attempts=1))
+            if kind in self.replies[0].kinds or self.tokens == limit:
+                return kind in self.replies[0].kinds
+
+    def _add(self, reply: Reply) -> None:
+        self.replies.append(reply)
+        self.tokens = limit_after(reply, self.tokens, 0.8 * self.endpoint.timeout_s)
 
     def _ask(self, tokens: int, attempts: int = MAX_ATTEMPTS) -> Reply:
         return self.endpoint.generate(

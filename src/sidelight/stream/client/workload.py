@@ -30,7 +30,7 @@ class Workload:
     """Whether to go on after a leak, for the other surfaces and for `cache_salt`."""
     prompt_tokens: int = 10_000_000
     """The budget, where the user gives none."""
-    patience_s: float = 30.0
+    patience_s: float = 45.0
     """The longest that a search for replicas may take at a size where it is optional."""
     primes: int = 1
     """The fewest times that a prompt is sent before it counts as cached."""

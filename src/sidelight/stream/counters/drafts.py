@@ -61,6 +61,7 @@ class DraftFigures:
             for n in names
         }
         values = {n: v for n, v in values.items() if np.ptp(v) and np.count_nonzero(v) >= _EACH}
+        values = {n: v for n, v in values.items() if not np.isin(v, (0, 1)).all()}
 
         def call_easy(is_easy: bool) -> set[str]:
             figures = self._unexplained(self.answer(channel, easy=is_easy))

@@ -19,10 +19,18 @@ _SETTING = re.compile(
     re.IGNORECASE,
 )
 _ACTIVITY = re.compile(r"token|prompt|decode|task|predict|expires_at", re.IGNORECASE)
-_GENERATED = {"logprobs", "context", "token_ids", "prompt_token_ids", "input", "arguments"}
-_OF_THE_STREAM = ("sequence_number", "header date", "header content-length")
-"""These follow from the events and bytes that a client sees anyway."""
+_COUNT = re.compile(r"token|_n$|\.cache$|hit.?(rate|ratio)|draft|spec|accept", re.IGNORECASE)
+_GENERATED = {"logprobs", "top_logprobs", "token_ids", "prompt_token_ids", "tool_calls"}
 _TEXT = {"content", "text", "delta", "response", "thinking", "reasoning", "reasoning_content"}
+_TEXT |= {"arguments", "partial_json", "summary", "refusal"}
+_OF_THE_STREAM = ("sequence_number", "header date", "header content-length", "context[")
+"""These follow from the events and the text that a client sees anyway."""
+_WHOLE_REQUEST_MS = re.compile(
+    r"header (x-envoy-upstream-service-time|x-kong-upstream-latency|openai-processing-ms"
+    r"|x-(response|process|request)-time|x-litellm-response-duration-ms)"
+)
+_COMMENT = re.compile(rb"^:(.{1,2000})", re.MULTILINE)
+_LEADING = re.compile(r"(\d{1,15}(?:\.\d+)?)($|[%/ ,;]|m?s$)")
 _SAMPLE = re.compile(r"^([A-Za-z_:][\w:]*)(\{.*\})? +(\S+)", re.MULTILINE)
 _PAIR = re.compile(r'([\w.;-]+)"? ?[=:] ?(\d{1,15}(?:\.\d+)?)(?![\w:.-])')
 _LISTED = re.compile(r"\[\d+\]|\{.*\}|=.*")
@@ -30,31 +38,40 @@ _YES_OR_NO = {"hit": 1.0, "true": 1.0, "miss": 0.0, "false": 0.0}
 
 
 def figures_in(reply: Reply) -> Figures:
+    """Where the events of a stream differ in a figure, its last value and its highest are kept."""
+    stated = [(f"header {name}", text) for name, text in reply.headers.items()]
+    comments = _COMMENT.findall(b"".join(chunk.data for chunk in reply.chunks))
+    stated += [("comment", text.decode("utf-8", "replace")) for text in set(comments)]
     found: Figures = {}
-    for payload in reply.payloads:
-        for name, value in _leaves(payload):
-            if not (isinstance(value, str) and name.rpartition(".")[2] in _TEXT):
-                found |= _figure(name, value)
-    for header, text in reply.headers.items():
-        found |= _figure(f"header {header}", text)
-        found |= {f"header {header} {name}": float(n) for name, n in _PAIR.findall(text[:2000])}
-    return {name: value for name, value in found.items() if not name.startswith(_OF_THE_STREAM)}
+    for name, value in [*stated, *(leaf for each in reply.payloads for leaf in _leaves(each))]:
+        is_text = isinstance(value, str) and name.rpartition(".")[2] in _TEXT
+        if not (is_text or name.startswith(_OF_THE_STREAM)):
+            for own, number in _figures(name, value).items():
+                if found.get(own, number) > number:
+                    found[f"{own}{{most}}"] = max(found[own], found.get(f"{own}{{most}}", number))
+                found[own] = number
+    # A gateway's timer for the whole request says nothing that the client's own clock does not.
+    own_ms = 1000 * reply.headers_s
+    timers = {n for n in found if _WHOLE_REQUEST_MS.match(n) and found[n] > 0.7 * own_ms - 20}
+    return {name: value for name, value in found.items() if name not in timers}
 
 
 def is_named(name: str) -> bool:
-    """Whether the name alone says that it is a figure of the cache or of the drafter."""
-    about = _CACHE.search(name) or _DRAFT.search(name)
-    return bool(about) and "=" not in name and not _SETTING.search(name)
+    """Whether the name alone says that it counts what the cache or the drafter did."""
+    about = (_CACHE.search(name) or _DRAFT.search(name)) and _COUNT.search(general(name))
+    return bool(about) and not (re.search("=|miss|uncached", name) or _SETTING.search(name))
 
 
 def named_in(figures: Figures) -> set[str]:
     """A count of 0 states nothing. A load of 0 states that nobody else is there."""
-    return {n for n, value in figures.items() if (value and is_named(n)) or _LOAD.search(n)}
+    counts = {name for name, value in figures.items() if value > 0 and is_named(name)}
+    flags = {name for name in counts if figures[name] == 1 and name.endswith("accepted")}
+    return (counts - flags) | set(filter(_LOAD.search, figures))
 
 
 def is_hit_count(name: str) -> bool:
     about = is_named(name) and _CACHE.search(name) and not _LOAD.search(name)
-    return bool(about) and not re.search("miss|creat|writ|uncached", name)
+    return bool(about) and not re.search("creat|writ", name)
 
 
 def shown_on(page: Page) -> dict[str, float | str]:
@@ -75,15 +92,16 @@ def general(name: str) -> str:
     return _LISTED.sub("", name).lstrip(".")
 
 
-def _figure(name: str, value: float | str) -> Figures:
+def _figures(name: str, value: float | str) -> Figures:
     if not isinstance(value, str):
         return {name: value}
-    word = value.strip().lower()
-    if re.fullmatch(r"\d{1,15}(\.\d+)?", word):
-        return {name: float(word)}
+    word = value[:2000].strip().lower()
+    pairs = {f"{name} {inner}": float(number) for inner, number in _PAIR.findall(word)}
+    if number := _LEADING.match(word):
+        return {name: float(number[1])} | pairs
     if word in _YES_OR_NO:
         return {name: _YES_OR_NO[word]}
-    return {f"{name}={re.sub(r'[0-9]', '', word) if len(word) <= 24 else ''}": 1.0}
+    return {f"{name}={re.sub(r'[0-9]', '', word) if len(word) <= 24 else ''}": 1.0} | pairs
 
 
 def _leaves(document: Any) -> Iterator[tuple[str, float | str]]:
@@ -96,7 +114,7 @@ def _leaves(document: Any) -> Iterator[tuple[str, float | str]]:
             if abs(node) < 1e300:  # neither NaN nor infinite, which a result cannot store
                 yield path, float(node)
         elif isinstance(node, Mapping):
-            kept = (key for key in node if key not in _GENERATED or "usage" in path)
+            kept = (key for key in node if key not in _GENERATED)
             waiting += [(f"{path}.{key}" if path else key, node[key]) for key in kept]
         elif isinstance(node, list):
             waiting += [(f"{path}[{index}]", child) for index, child in enumerate(node)]
