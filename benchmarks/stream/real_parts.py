@@ -93,7 +93,7 @@ def vllm(*flags):
     port = free_port()
     command = shlex.split(os.environ.get("VLLM_SERVE", f"vllm serve {SMALL}"))
     command += ["--host", "127.0.0.1", "--port", port, "--api-key", "A", "B"]
-    command += ["--max-model-len", "2048", "--dtype", "float32", *flags]
+    command += ["--max-model-len", "2048", "--dtype", "bfloat16", *flags]
     env = os.environ | {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1"}
     with running(command, FOLDER / f"vllm-{port}.log", "startup complete", env=env):
         yield [f"http://127.0.0.1:{port}", *KEYS]

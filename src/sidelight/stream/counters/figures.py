@@ -32,7 +32,7 @@ _WHOLE_REQUEST_MS = re.compile(
 _COMMENT = re.compile(rb"^:(.{1,2000})", re.MULTILINE)
 _LEADING = re.compile(r"(\d{1,15}(?:\.\d+)?)($|[%/ ,;]|m?s$)")
 _SAMPLE = re.compile(r"^([A-Za-z_:][\w:]*)(\{.*\})? +(\S+)", re.MULTILINE)
-_PAIR = re.compile(r'([\w.;-]+)"? ?[=:] ?(\d{1,15}(?:\.\d+)?)(?![\w:.-])')
+_PAIR = re.compile(r'(?<![\w.;-])([\w.;-]{1,80})"? ?[=:] ?(\d{1,15}(?:\.\d+)?)(?![\w:.-])')
 _LISTED = re.compile(r"\[\d+\]|\{.*\}|=.*")
 _YES_OR_NO = {"hit": 1.0, "true": 1.0, "miss": 0.0, "false": 0.0}
 
