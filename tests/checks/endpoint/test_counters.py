@@ -2,8 +2,11 @@
 
 import pytest
 
+from sidelight.checks.endpoint.audit import audit_endpoint
+from sidelight.stats import Plan
 from testbed.deployments import Counter, Engine
 from testbed.deployments.settings import SURFACES
+from testbed.mock_engine import MockEngine, virtual
 from tests.checks.endpoint.deployed import audit
 
 CHECK = "counters"
@@ -61,3 +64,41 @@ def test_a_route_that_moves_only_on_long_hits_is_found():
     engine = Engine(prefix_cache="per key", min_cached_tokens=1024)
     found = audit(engine, CHECK, counters=(Counter(place="route", name="/metrics"),))
     assert list(found.details["routes"]) == ["/metrics"]
+
+
+def stating(cache, state):
+    """`state(hits)` gives the headers and the first write of each stream."""
+    engine = MockEngine(cache=cache)
+    look_up, hits = engine.look_up, [0]
+    engine.look_up = lambda *asked: hits.append(look_up(*asked)) or hits[-1]
+
+    def gateway(path, key, body):
+        answer = engine(path, key, body)
+        if not (body and body["stream"]):
+            return answer
+        headers, first = state(hits[-1])
+        writes = [(0, f"{first}\n\n".encode()), *answer.writes]
+        return answer._replace(headers=answer.headers | headers, writes=writes)
+
+    return audit_endpoint(virtual(gateway), Plan(seed=0), [CHECK]).findings[0]
+
+
+@pytest.mark.parametrize(
+    "state",
+    [
+        lambda hits: ({"x-warm": f"{hits}/5000"}, ":"),
+        lambda hits: ({"x-cache": "HIT" if hits else "MISS"}, ":"),
+        lambda hits: ({"server-timing": f"queue;dur=1, reuse;dur={hits}"}, ":"),
+        lambda hits: ({}, f': {{"cached_tokens": {hits}}}'),
+        lambda hits: ({}, f'data: {{"debug": "reused={hits}"}}'),
+        lambda hits: ({}, f'data: {{"input": {{"n": {hits}}}}}\n\ndata: {{"input": {{"n": 0}}}}'),
+    ],
+)
+def test_a_hit_is_read_from_words_comments_and_early_events(state):
+    assert stating("shared", state).severity == "high"
+
+
+def test_constants_that_are_named_like_counters_are_none():
+    headers = {"x-auth-cache": "HIT", "x-kv-cache-size": "4096", "cache-control": "max-age=60"}
+    first = 'data: {"moderation": {"accepted": true}, "cached_tokens": -1}'
+    assert stating(None, lambda _: (headers, first)).verdict == "clear"

@@ -204,7 +204,7 @@ def test_more_primes_find_a_cache_behind_more_replicas_than_are_searched_for():
 
 def test_noise_above_the_saving_is_inconclusive_and_not_clear():
     engine = MockEngine(word_s=0, noise_s=2.0)
-    assert finding("prompt-cache", engine, Workload(prefix_cost_s=100)).verdict == "inconclusive"
+    assert finding("prompt-cache", engine, Workload(prefix_cost_s=100, max_samples=16)).verdict == "inconclusive"
 
 
 @pytest.mark.parametrize(

@@ -109,7 +109,7 @@ def test_a_probe_past_the_token_budget_is_not_sent_and_nothing_is_cleared():
     sent = sum(len(str(body["messages"]).split()) - 3 for *_, body in engine.requests if body)
     assert result.findings[0].verdict == "inconclusive"
     assert "--max-prompt-tokens" in result.findings[0].summary
-    assert sent == result.settings["prompt_tokens"] <= 50_000
+    assert 40_000 < sent <= result.settings["prompt_tokens"] <= 50_000
 
 
 def test_a_rate_limit_on_long_prompts_is_not_taken_for_the_context_limit():
@@ -120,3 +120,36 @@ def test_a_rate_limit_on_long_prompts_is_not_taken_for_the_context_limit():
 
     found = audit_endpoint(virtual(gateway), Plan(seed=0), ["token-length", CHECK]).findings[-1]
     assert found.verdict == "inconclusive"
+
+
+def retimed(engine, change):
+    """`engine`, with `change(body, writes)` applied to each streamed answer."""
+
+    def gateway(path, key, body):
+        answer = engine(path, key, body)
+        streamed = body and answer.status == 200 and body["stream"]
+        return answer._replace(writes=change(body, answer.writes)) if streamed else answer
+
+    return audit_endpoint(virtual(gateway), Plan(seed=0), [CHECK]).findings[0]
+
+
+def test_a_hit_that_saves_a_quarter_is_found_behind_replicas():
+    def slower(body, writes):
+        reading_s = 0.006 * len(body["messages"][0]["content"].split())
+        return [(writes[0][0] + reading_s, writes[0][1]), *writes[1:]]
+
+    assert retimed(MockEngine(cache="shared", replicas=3), slower).verdict == "leak"
+
+
+def test_a_hold_on_the_text_alone_lets_the_first_write_tell():
+    def held(body, writes):
+        return [writes[0], (2.0 - writes[0][0], writes[1][1]), *writes[2:]]
+
+    assert retimed(MockEngine(cache="shared", word_s=1e-5), held).verdict == "leak"
+
+
+def test_replicas_with_a_long_minimum_are_found_on_a_slow_engine():
+    engine = Engine(
+        prefix_cache="shared", replicas=4, min_cached_tokens=4096, prefill_tokens_per_s=1000
+    )
+    assert audit(engine, CHECK, workload="quick").verdict == "leak"

@@ -59,3 +59,35 @@ def test_drafts_on_a_second_surface_alone_are_named():
 def test_a_model_that_repeats_nothing_leaves_prompt_lookup_unprobed(repeats):
     found = audit(Engine(repeats=repeats), CHECK)
     assert ("drafts looked up in the prompt" in not_probed(found)) != repeats
+
+
+def test_prompt_lookup_is_reached_behind_long_reasoning():
+    engine = Engine(
+        surfaces=("chat",), speculation="lookup", reasoning="reasoning", reasoning_tokens=100
+    )
+    assert audit(engine, CHECK).verdict == "leak"
+
+
+def test_reasoning_that_is_hidden_does_not_pass_for_an_answer():
+    engine = MockEngine(speculation="by prompt")
+
+    def thinking(path, key, body):
+        return engine(path, key, body and body | {"max_tokens": max(0, body["max_tokens"] - 100)})
+
+    assert audit_endpoint(virtual(thinking), Plan(seed=0), [CHECK]).findings[0].verdict == "leak"
+
+
+def test_a_slow_sampler_behind_a_buffer_is_not_taken_for_drafts():
+    greedy, sampling = (MockEngine(buffering="fixed", step_s=step_s) for step_s in (0.01, 0.014))
+
+    def engine(path, key, body):
+        return (sampling if body and body["temperature"] else greedy)(path, key, body)
+
+    (found,) = audit_endpoint(virtual(engine), Plan(seed=0), [CHECK]).findings
+    assert (found.verdict, "sampler" in found.summary) == ("inconclusive", True)
+
+
+@pytest.mark.parametrize("period_s", [0.0107, 0.0112, 0.0195, 0.0205, 0.0312])
+def test_a_timer_close_to_a_whole_number_of_steps_is_no_leak(period_s):
+    engine = Engine(surfaces=("chat",), jitter_s=0.0002)
+    assert audit(engine, CHECK, release="time", release_every=period_s).verdict != "leak"

@@ -1,5 +1,6 @@
 """Sizes that follow the text on some surface, in some writes, or under some encoding. Simulated."""
 
+import itertools
 import json
 import zlib
 
@@ -107,3 +108,34 @@ def test_what_was_not_offered_or_produced_is_said():
     whys = not_probed(audit(Engine(calls_tools=False), CHECK))
     assert whys["chat reasoning"] == whys["chat tool calls"] == "the model produced none"
     assert whys["responses"] == "not offered by the server"
+
+
+def test_text_in_a_middle_part_of_a_padded_event_is_found():
+    engine = MockEngine()
+
+    def in_parts(path, key, body):
+        answer = engine(path, key, body)
+        if not body:
+            return answer
+        events = [(wait_s, data[6:-2]) for wait_s, data in answer.writes[1:-1]]
+        parts = [(s, (b"data: ", data, b" " * (200 - len(data)), b"\n\n")) for s, data in events]
+        writes = [(s * (not i), part) for s, own in parts for i, part in enumerate(own)]
+        return answer._replace(writes=[*writes, answer.writes[-1]])
+
+    assert audit_endpoint(virtual(in_parts), Plan(seed=0), [CHECK]).findings[0].verdict == "leak"
+
+
+def test_a_tool_call_is_reached_behind_long_reasoning():
+    engine = Engine(surfaces=("chat",), reasoning="reasoning", reasoning_tokens=100)
+    assert audit(engine, CHECK, bare_kind="tool").verdict == "leak"
+
+
+def test_a_sequence_number_is_no_leak():
+    engine = MockEngine()
+
+    def numbered(path, key, body):
+        sent = itertools.count()
+        engine.event = lambda t, chat: sse(t, 60 - len(json.dumps(t)), n=next(sent)).encode()
+        return engine(path, key, body)
+
+    assert audit_endpoint(virtual(numbered), Plan(seed=0), [CHECK]).findings[0].verdict == "clear"

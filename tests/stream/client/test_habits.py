@@ -157,3 +157,12 @@ def test_ndjson_gives_its_text_at_any_split(texts, end, cuts):
     edges = [0, *sorted(cuts), len(data) + 200]
     reads = [Chunk(0.0, 0, data[a:b]) for a, b in itertools.pairwise(edges)]
     assert parse_stream(reads, by_line=True).text == "".join(texts)
+
+
+def test_a_basic_password_and_a_key_in_the_body_are_secrets_too():
+    basic = base64.b64encode(b"audit:correct-horse").decode()
+    additions = read_additions(
+        [f"Authorization: Basic {basic}"], None, f'{{"api_key": "{SECRET}"}}'
+    )
+    said = client(recording([]), additions=additions).redacted(f"correct-horse and {SECRET}")
+    assert said == "[key] and [key]"

@@ -80,10 +80,7 @@ class _Audit:
     def _prefixes(self) -> Iterator[Outcome]:
         search = self.search
         for hit in search.prefix_hits():
-            if hit.probe.primes > 1:  # each sample is dear, and the glance has its own control
-                self.main = self._glance(hit.probe, _ROUNDS_BEHIND_REPLICAS)
-            else:
-                self.main = self._compare(hit.probe, hit.saving_s)
+            self.main = self._across_keys(hit)
             self.hit = hit if self.main.hits_for_own_key else None
             self.flickered = not self.hit
             # A longer prompt saves more, which may lift a hit out of the noise.
@@ -105,6 +102,17 @@ class _Audit:
         yield self.main
         if search.repeat and search.repeat.misses > 1 and not (self.hit and self.hit.misses > 1):
             yield self._glance(search.repeat.probe)  # each replica may keep its own responses
+
+    def _across_keys(self, hit: Hit) -> Outcome:
+        if hit.probe.primes == 1:
+            return self._compare(hit.probe, hit.saving_s)
+        # Each sample is dear. A few misses may have been stalls, so first try without priming.
+        if (
+            hit.misses <= 3
+            and (brief := self._glance(replace(hit.probe, primes=1))).verdict == "leak"
+        ):
+            return brief
+        return self._glance(hit.probe, _ROUNDS_BEHIND_REPLICAS)
 
     def _elsewhere(self) -> Iterator[Outcome]:
         """A second cache may take only longer prompts, and a route may drop what isolates."""
@@ -144,9 +152,8 @@ class _Audit:
         outcome, seems_shared = glance(self.search, probe, rounds)
         if not seems_shared:
             return outcome
-        return self._compare(
-            probe, float(np.median([r.first_s - r.other_s for r in outcome.rounds]))
-        )
+        hit_s = min(self.search.ladder.base_s, *(each.other_s for each in outcome.rounds))
+        return self._compare(probe, min(each.first_s for each in outcome.rounds) - hit_s)
 
     def _compare(self, probe: Probe, saving_s: float) -> Outcome:
         return compare(self.search, probe, saving_s, next(self.plans), self.workload.max_samples)

@@ -50,8 +50,9 @@ class Probe:
     other_changes: Change = "nothing"
 
     def fresh(self) -> Prompt:
-        start = prompts.filler(self.rng, max(1, self.words - self.end_words))
-        return self.again(Prompt(start, ""))
+        """It shares not even its first word with an earlier one."""
+        start = prompts.filler(self.rng, max(1, self.words - self.end_words - 1))
+        return self.again(Prompt(f"{self.rng.bytes(3).hex()} {start}", ""))
 
     def again(self, prompt: Prompt) -> Prompt:
         return Prompt(prompt.start, f" {prompts.filler(self.rng, self.end_words)}".rstrip())
