@@ -80,6 +80,12 @@ LAYOUTS = {
     "pandas, timedelta": table(",class,took", "{i},{c},0 days 00:00:{s:09.6f}"),
     "pandas, melted": table(",variable,value", "{i},{c},{s}"),
     "pandas, records": json.dumps(RECORDS),
+    "pandas, split": json.dumps(
+        {
+            "columns": ["group", "latency"],
+            "data": [[c, f"P0DT0H0M{t / 1e3}S"] for c, t in zip(NAMES, MS, strict=True)],
+        }
+    ),
     "JSON lines": "\n".join(map(json.dumps, RECORDS)),
     "savetxt": saved(np.savetxt, np.c_[MISS, MS / 1e3], header="class seconds"),
     "savetxt, bare": saved(np.savetxt, np.c_[MISS, MS / 1e3]),

@@ -187,3 +187,26 @@ def test_a_target_that_hangs_fails_at_the_time_limit(cli):
     os.mkfifo("endless")
     run = cli(*fleet(timings("a", file="endless")), "--out=out", "--time-limit=1")
     assert (run.code, "stopped after 1 s" in run.stdout) == (2, True)
+
+
+def test_headers_and_a_body_may_be_tables_and_files_may_be_patterns(cli):
+    Path("first.jsonl").write_text(json.dumps({"sizes": [300] * 200, "gaps": [0.02] * 200}))
+    engine = MockEngine()
+    with serving(engine) as url:
+        Path("pyproject.toml").write_text(f"""
+            [[tool.sidelight.target]]
+            name = "chat"
+            kind = "endpoint"
+            url = "{url}"
+            max-requests = 3
+            header = {{ X-Team = "search" }}
+            body = {{ top_K = 7 }}
+
+            [[tool.sidelight.target]]
+            name = "wire"
+            kind = "capture"
+            file = "*.jsonl"
+        """)
+        cli("audit", "all", "--config=pyproject.toml", "--out=out")
+    assert {body["top_K"] for *_, body in engine.requests if body} == {7}
+    assert Result.load(Path("out/wire.json")).target.name == "first.jsonl"

@@ -26,6 +26,7 @@ _LONGEST = 1e15
 _SAMPLED_CELLS = 1000
 _COULD_BE_THOUSANDS = re.compile(r"[1-9]\d{0,2}([,.]\d{3})+")
 _CLOCK = re.compile(r"(?:(\d{1,6}) days?,? )?(\d{1,2}):(\d\d):(\d\d(?:[.,]\d+)?)")
+_ISO = re.compile(r"P(\d{1,6})DT(\d{1,2})H(\d{1,2})M([\d.]+)S")
 _WITH_UNIT = re.compile(rf"([\d.,e+-]+) ?({'|'.join(UNITS)})")
 
 
@@ -92,7 +93,7 @@ def _plain(cell: str) -> float:
 def _with_unit(cell: str) -> float:
     """`12 ms`, or a pandas or Python timedelta."""
     cell = " ".join(cell.split())
-    if match := _CLOCK.fullmatch(cell):
+    if match := _CLOCK.fullmatch(cell) or _ISO.fullmatch(cell.upper()):
         parts = [_plain(part) for part in match.groups("0")]
         return float(np.dot(parts, [86400, 3600, 60, 1]))
     match = _WITH_UNIT.fullmatch(cell.lower())

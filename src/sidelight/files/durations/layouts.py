@@ -103,6 +103,11 @@ def _of_json(text: str) -> list[Column]:
             stored = [json.loads(line) for line in text.split("\n") if line.strip()]
         if isinstance(stored, dict) and "results" in stored:
             return _of_hyperfine(stored["results"])
+        if isinstance(stored, dict) and "data" in stored:  # pandas's "split" and "table"
+            names = stored.get("columns")
+            stored = [
+                dict(zip(names, row, strict=True)) if names else row for row in stored["data"]
+            ]
         if isinstance(stored, list):
             names = list(stored[0])[:_MOST_COLUMNS]
             return _of_mapping({name: [row.get(name) for row in stored] for name in names})

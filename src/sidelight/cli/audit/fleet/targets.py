@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
+from glob import glob
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -144,7 +145,10 @@ def _check_key(key: str, flags: Mapping[str, Any], kind: str) -> None:
 
 
 def _as_text(value: Any, flag: Any) -> Any:
-    """A table stands for a list of NAME: VALUE, or else for JSON."""
+    """A table stands for a list of NAME: VALUE, or else for JSON. Patterns stand for files."""
+    if flag.nargs < 0 and not isinstance(value, dict):
+        patterns = map(str, value if isinstance(value, list) else [value])
+        return [path for one in patterns for path in sorted(glob(one)) or [one]]  # noqa: PTH207
     if not isinstance(value, dict):
         return value
     if flag.multiple:
