@@ -13,6 +13,7 @@ from sidelight.report.page.pictures.canvas import Plot
 from tests.report.results import MARKUP, finding, real_findings, result
 
 REAL = [found for found in real_findings() if found.verdict != "skipped"]
+WITH_PICTURES = [name for name in registry.NAMES if registry.lookup(name).pictures]
 ODD = [None, [], {}, "text", [[]], [0], [1e308, -1e308], [float("nan")], [-1] * 40, [{}], True]
 
 
@@ -26,7 +27,7 @@ def histogram(values, classes=("hit", "miss")):
     return plot
 
 
-@pytest.mark.parametrize("check", registry.NAMES)
+@pytest.mark.parametrize("check", sorted({*WITH_PICTURES, *(found.check for found in REAL)}))
 def test_every_picture_of_every_check_is_drawn_from_a_saved_result(check):
     captions = {drawn.caption[:24] for f in REAL if f.check == check for drawn in pictures(f)}
     assert not any(caption.startswith("This picture could not") for caption in captions)

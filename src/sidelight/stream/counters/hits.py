@@ -61,20 +61,26 @@ class HitFigures:
         """Ids, clocks and quotas differ too, but they cannot tell which of the two was sent."""
         doubted = [rule for name, rule in rules.items() if general(name) not in self._harmless]
 
-        def guessing(among: list[Rule], hit: Callable[[], Prompt], alpha: float) -> list[Rule]:
+        def guessing(
+            among: list[Rule], hit: Callable[[], Prompt], alpha: float
+        ) -> tuple[set[str], set[str]]:
             def call_hit(is_hit: bool) -> set[str]:
                 primed = hit()
                 figures = self._ask(channel, primed if is_hit else self.probe.fresh())
                 return {rule.name for rule in among if rule.says_hit(figures)}
 
             able, open_ = able_guessers(call_hit, [r.name for r in among], alpha, self.probe.rng)
-            self.in_doubt = (self.in_doubt | open_) - able
             self._harmless |= {general(r.name) for r in among if r.name not in able | open_}
-            return [rule for rule in among if rule.name in able]
+            return able, open_
 
         # One prompt, primed long since, weeds them out cheaply. Only new prompts are a fair test.
-        if likely := guessing(doubted, lambda: self._resent(channel, self._prompt), _TO_WEED):
-            likely = guessing(likely, lambda: self._primed(channel, likely), next(self.plans).alpha)
+        left = set.union(*guessing(doubted, lambda: self._resent(channel, self._prompt), _TO_WEED))
+        likely = [rule for rule in doubted if rule.name in left]
+        if likely:
+            alpha = next(self.plans).alpha
+            able, open_ = guessing(likely, lambda: self._primed(channel, likely), alpha)
+            self.in_doubt |= open_
+            likely = [rule for rule in likely if rule.name in able]
         self._telling |= {rule.name for rule in likely}
         self.stated |= self._telling
         return likely
