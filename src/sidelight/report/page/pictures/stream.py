@@ -22,9 +22,8 @@ def sizes_and_lengths(finding: Finding) -> Plot:
     known = not finding.details.get("inferred") and finding.raw.get("lengths")
     figure, (*above, wire) = canvas.panels(2 if known else 1, 2.9 if known else 2.2, sharex=True)
     # Less their constant, so that a padded stream beside this one leaves its steps in view.
-    low, high = canvas.bulk(sizes)
-    least = sizes[sizes >= low].min()
-    sizes, low, high = sizes - least, low - least, high - least
+    least = sizes[sizes >= canvas.bulk(sizes)[0]].min()
+    low, high = canvas.bulk(sizes := sizes - least)
     wire.plot(canvas.within(sizes, (low - 1, high + 1)), "o-", ms=3, lw=1, color=ACCENT)
     title = "Size on the wire, less a constant"
     wire.set(title=title, xlabel="Write", ylabel="Bytes", ylim=(low - 1, high + 1))
