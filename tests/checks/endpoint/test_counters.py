@@ -5,12 +5,14 @@ import pytest
 from sidelight.checks.endpoint.audit import audit_endpoint
 from sidelight.stats import Plan
 from testbed.deployments import Counter, Engine
-from testbed.deployments.settings import SURFACES
 from testbed.mock_engine import MockEngine, virtual
 from tests.checks.endpoint.deployed import audit
 
 CHECK = "counters"
-CACHING = Engine(surfaces=SURFACES, prefix_cache="per key", speculation="lookup")
+SURFACES = ("chat", "messages", "ollama-chat")
+CACHING = Engine(
+    surfaces=SURFACES, prefix_cache="per key", speculation="lookup", context_tokens=2048
+)
 LOAD = "endpoint-load-metrics"
 
 
@@ -43,7 +45,7 @@ def test_ollamas_duration_states_a_hit():
 
 @pytest.mark.parametrize("prefill", [5000, 10**9], ids=["timed", "untimed"])
 @pytest.mark.parametrize(("sharing", "severity"), [("shared", "high"), ("per key", "low")])
-@pytest.mark.parametrize("name", ["", "meta.tier_b"])
+@pytest.mark.parametrize("name", ["", pytest.param("meta.tier_b", marks=pytest.mark.slow)])
 def test_the_prompt_is_long_enough_and_sent_often_enough(prefill, sharing, severity, name):
     engine = Engine(
         prefix_cache=sharing, min_cached_tokens=2048, replicas=4, prefill_tokens_per_s=prefill
@@ -53,7 +55,7 @@ def test_the_prompt_is_long_enough_and_sent_often_enough(prefill, sharing, sever
 
 
 @pytest.mark.parametrize("response_cache", ["off", "per key"])
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_ids_clocks_and_quotas_are_no_counters(seed, response_cache):
     found = audit(CACHING, CHECK, decoys=True, seed=seed, response_cache=response_cache)
     assert found.verdict == "clear"

@@ -198,13 +198,16 @@ def test_a_server_that_wants_no_key_shares_its_cache_with_every_client():
 
 
 def test_more_primes_find_a_cache_behind_more_replicas_than_are_searched_for():
-    engine = Engine(prefix_cache="shared", replicas=24)
+    engine = Engine(prefix_cache="shared", replicas=24, prefill_tokens_per_s=1000)
     assert audit(engine, "prompt-cache", workload=Workload(primes=24)).verdict == "leak"
 
 
 def test_noise_above_the_saving_is_inconclusive_and_not_clear():
     engine = MockEngine(word_s=0, noise_s=2.0)
-    assert finding("prompt-cache", engine, Workload(prefix_cost_s=100, max_samples=16)).verdict == "inconclusive"
+    assert (
+        finding("prompt-cache", engine, Workload(prefix_cost_s=100, max_samples=16)).verdict
+        == "inconclusive"
+    )
 
 
 @pytest.mark.parametrize(

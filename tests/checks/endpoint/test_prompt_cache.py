@@ -17,8 +17,8 @@ HARD_TO_HIT = [
     Engine(min_cached_tokens=4096, prefill_tokens_per_s=5000),
     Engine(replicas=2, balancing="random"),
     Engine(replicas=4),
-    Engine(replicas=16),
-    Engine(replicas=16, balancing="random"),
+    Engine(replicas=16, context_tokens=2048),
+    Engine(replicas=16, balancing="random", context_tokens=2048),
     Engine(replicas=3, min_cached_tokens=2048, prefill_tokens_per_s=2000, context_tokens=4096),
     Engine(overflow="truncate", context_tokens=2048, prefill_tokens_per_s=40_000),
 ]

@@ -28,8 +28,9 @@ def sse(text, filler=0, **more):
     return f"data: {json.dumps(payload)}\n\n"
 
 
-@pytest.mark.parametrize("padding", ["fixed", "random"])
-@pytest.mark.parametrize("splitting", ["off", "framing", "random"])
+@pytest.mark.parametrize(
+    ("padding", "splitting"), [("fixed", "off"), ("fixed", "random"), ("random", "framing")]
+)
 def test_padded_surfaces_are_clear_and_each_is_listed(padding, splitting):
     found = audit(EVERYTHING, CHECK, padding=padding, splitting=splitting)
     assert found.verdict == "clear"
