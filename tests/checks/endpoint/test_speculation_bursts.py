@@ -91,3 +91,8 @@ def test_a_slow_sampler_behind_a_buffer_is_not_taken_for_drafts():
 def test_a_timer_close_to_a_whole_number_of_steps_is_no_leak(period_s):
     engine = Engine(surfaces=("chat",), jitter_s=0.0002)
     assert audit(engine, CHECK, release="time", release_every=period_s).verdict != "leak"
+
+
+def test_one_pair_of_writes_where_reasoning_ends_is_no_run():
+    engine = Engine(surfaces=("chat",), stops_early=True, reasoning="parts", reasoning_tokens=9)
+    assert audit(engine, CHECK, release="paced", release_every=4).verdict == "clear"

@@ -17,6 +17,7 @@ from sidelight.stream.analysis.steps import Cause, Runs, Steps, runs_in, steps_o
 from sidelight.stream.records import Reply
 
 _FEWEST_TOKENS = 5
+_FEWEST_RIDERS = 3
 _SAVES_TIME = 0.85
 _SAVES_TIME_UNCOUNTED = 0.6
 _BEYOND_ANY_BUFFER = 0.4
@@ -125,8 +126,11 @@ class Contrast:
 
     @property
     def _is_beyond_buffers(self) -> bool:
-        effect, is_single = self.runs.effect, np.median(self.runs.a) < _UNBUFFERED
-        return bool(effect >= _BEYOND_ANY_BUFFER or (is_single and effect > _UNBUFFERED))
+        # One pair that always goes together is a larger share of a shorter answer.
+        if self._median(lambda a: a.runs.sum() - len(a.runs), easy=True) < _FEWEST_RIDERS:
+            return False
+        is_single = np.median(self.runs.a) < _UNBUFFERED and not self._is_buffered
+        return bool(self.runs.effect >= (_UNBUFFERED if is_single else _BEYOND_ANY_BUFFER))
 
     @property
     def _saves_time(self) -> bool:
