@@ -10,7 +10,7 @@ endif()
 
 set(CMAKE_C_STANDARD 11)
 set(CMAKE_C_VISIBILITY_PRESET hidden)
-set(SIDELIGHT_PARTS "sampling;preload;nucleus;gemm;probes" CACHE STRING "Folders of native/ to build")
+set(SIDELIGHT_PARTS "sampling;preload;nucleus;gemm;probes;proxy" CACHE STRING "Folders of native/ to build")
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.SABIModule)
 
 # A private extension module on the stable ABI, so that one wheel serves every Python from 3.11.

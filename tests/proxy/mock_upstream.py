@@ -12,6 +12,8 @@ from urllib.parse import urlsplit
 QUICK = ("--tick-ms", "5", "--start-buckets", "5x1.5", "--end-buckets", "10x1.5")
 DONE = b"data: [DONE]\n\n"
 DIE, HANG = "die", "hang"
+JSON = {"content-type": "application/json"}
+LINES = {"content-type": "application/x-ndjson"}
 
 
 def chunk(delta, finish=None, index=0, logprobs=None, **fields):
@@ -35,6 +37,16 @@ def chat(*tokens, **last_fields):
     ]
 
 
+def line(done=False, **fields):
+    body = {"model": "m", "created_at": "2026-01-01T00:00:00.123456789Z", **fields, "done": done}
+    return json.dumps(body, ensure_ascii=False).encode() + b"\n"
+
+
+def said(content, done=False, **message):
+    """A line of Ollama's chat."""
+    return line(done, message={"role": "assistant", "content": content, **message})
+
+
 @dataclass
 class Script:
     """Steps are bytes to write, seconds to wait, an Event to wait for, DIE or HANG."""
@@ -43,6 +55,7 @@ class Script:
     status: int = 200
     headers: dict = field(default_factory=lambda: {"content-type": "text/event-stream"})
     chunked: bool = True
+    before_headers_s: float = 0
     written: int = 0
     asked: threading.Event = field(default_factory=threading.Event)
     hung_up: threading.Event = field(default_factory=threading.Event)
@@ -61,21 +74,20 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.paths.append(self.path)
         listing = json.dumps({"data": [{"id": "m", "owned_by": self.server.owner}]}).encode()
-        self.play(
-            Script(
-                [listing], self.server.listing_status, headers={"content-type": "application/json"}
-            )
-        )
+        page = self.server.pages.get(self.path)
+        self.play(page or Script([listing], self.server.listing_status, JSON))
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["content-length"])))
         self.server.paths.append(self.path)
         self.server.requests.append((self.headers, body))
-        self.play(self.server.scripts.get(body.get("model")) or Script(chat("hi")))
+        script = self.server.pages.get(self.path) or self.server.scripts.get(body.get("model"))
+        self.play((script(body) if callable(script) else script) or Script(chat("hi")))
 
     def play(self, script):
         script.asked.set()
         self.close_connection = True
+        time.sleep(script.before_headers_s)
         self.send_response(script.status)
         framing = {"transfer-encoding": "chunked"} if script.chunked else {}
         for name, value in {**script.headers, **framing, "connection": "close"}.items():
@@ -110,6 +122,7 @@ class MockUpstream(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.owner, self.name, self.listing_status = owner, name, 200
         self.scripts, self.requests, self.paths = {}, [], []
+        self.pages = {}
         self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}"
         if tls:
             self.socket = tls.wrap_socket(self.socket, server_side=True)
@@ -120,9 +133,9 @@ class MockUpstream(ThreadingHTTPServer):
         self.server_close()
 
     def will(self, script):
-        """Returns the model name that plays `script`, or a plain stream of these steps."""
+        """The model name that plays a script, a request's function to one, or plain steps."""
         name = uuid.uuid4().hex
-        self.scripts[name] = script if isinstance(script, Script) else Script(list(script))
+        self.scripts[name] = Script(script) if isinstance(script, list) else script
         return name
 
 

@@ -16,6 +16,7 @@ from tests.proxy.mock_upstream import (
     DIE,
     DONE,
     HANG,
+    JSON,
     QUICK,
     MockUpstream,
     Script,
@@ -24,10 +25,10 @@ from tests.proxy.mock_upstream import (
     read_frames,
     send_raw,
 )
+from tests.proxy.shaping.test_shaper import spelled_out
 
 CLIENT = httpx.Client(timeout=60, trust_env=False)
 CHAT = "/v1/chat/completions"
-JSON = {"content-type": "application/json"}
 OPEN, WORD, STOP, _ = chat("word")
 
 
@@ -191,6 +192,28 @@ def test_a_request_that_offers_http2_keeps_its_body(upstream, proxy):
     offer = {"connection": "Upgrade, HTTP2-Settings", "upgrade": "h2c", "http2-settings": ""}
     CLIENT.post(proxy.url + CHAT, json={"seed": 7}, headers=offer).raise_for_status()
     assert upstream.requests[-1][1]["seed"] == 7
+
+
+def test_one_connection_takes_requests_in_a_row_and_one_that_expects_100(upstream, proxy):
+    model = upstream.will(Script([b"{}"], 200, JSON))
+    body = b'{"model":"%s"}' % model.encode()
+    head = b"POST %s HTTP/1.1\r\nhost: x\r\ncontent-length: %d\r\n" % (CHAT.encode(), len(body))
+    with socket.create_connection(("127.0.0.1", httpx.URL(proxy.url).port), 60) as sock:
+        sock.sendall(head + b"expect: 100-continue\r\n\r\n")
+        assert sock.recv(99).startswith(b"HTTP/1.1 100 ")
+        listing = b"HEAD /v1/models HTTP/1.1\r\nhost: x\r\n\r\n"
+        sock.sendall(body + listing + head + b"connection: close\r\n\r\n" + body)
+        assert sock.makefile("rb").read().count(b"HTTP/1.1 200 ") == 3
+
+
+def test_a_long_stream_keeps_its_text_sizes_and_bucket(upstream):
+    tokens = [f"{n}é" for n in range(150)]
+    steps = [step for each in chat(*tokens) for step in (each, 0.004)]
+    with running(upstream.url, "--tick-ms", "10", "--end-buckets", "100x2") as proxy:
+        _, frames, whole = stream(upstream, proxy, steps)
+    assert spelled_out(b"".join(frames)) == spelled_out(b"".join(chat(*tokens)))
+    assert (whole, {len(frame) for frame in frames}) == (True, {512})
+    assert len(frames) in [10 * 2**n for n in range(9)]
 
 
 def test_an_answer_over_the_limit_is_a_502(upstream, limited):

@@ -12,16 +12,24 @@ from sidelight.proxy.http.headers import Headers
 from sidelight.proxy.http.reply import Reply
 from sidelight.proxy.metrics import Metrics
 from sidelight.proxy.shaping.answer import Answer, encode
+from sidelight.proxy.shaping.framing import JsonLines
 from sidelight.proxy.shaping.pacing import Metronome
 from sidelight.proxy.shaping.shaper import READ_BYTES, Shaper
 
+try:
+    from sidelight.proxy.shaping._lane import Lane
+except ImportError:  # as on Windows
+    Lane = None  # type: ignore[assignment, misc]
+
 _ERROR_CHARACTERS = 500
+_LANE_BYTES = 128 * 1024  # a lane does not see that its client has stopped reading
 
 
 class Shaped:
     """Delivers one answer on its profile's clock, which starts with the request.
 
-    It never sleeps: the metronome calls `make` before each tick, and `write` on it.
+    It never sleeps: the metronome calls `make` before each tick, and `write` on it. While ticks
+    are ordinary, those two are a native `Lane`'s, at less than half the cost.
     """
 
     def __init__(
@@ -36,7 +44,9 @@ class Shaped:
         self._shaper: Shaper | None = None
         self._reply: Reply | None = None
         self._expected: Callable[[], Shaper] | None = None
-        self._catching_up = self._left = False
+        self._catching_up = False
+        self.make: Callable[[], None] = self._make
+        self.write: Callable[[], int | None] = self._write
         metronome.join(self, jitter_s)
 
     def expect(self, answer: Answer, frame_scale: int) -> None:
@@ -50,7 +60,10 @@ class Shaped:
         self._shaper = self._shaper or Shaper(self._profile, answer, frame_scale, self._ticks)
         reply.poll_only()
         self._reply = reply
-        await self._done
+        try:
+            await self._done
+        finally:
+            self.leave()  # before the reply is closed, since a lane holds its descriptor
         return self._shaper.answer
 
     def heard(self, status: int, fields: Headers) -> None:
@@ -76,27 +89,27 @@ class Shaped:
         self._metrics.sent_bytes.inc(len(padded))
 
     def leave(self) -> None:
-        self._left, self._reply = True, None
+        self.make = self.write = _gone
+        self._reply = self._expected = None
         self._done.cancel()
 
-    def make(self) -> None:
+    def _make(self) -> None:
         try:
             shaper = self._shaper
             if shaper is None:
                 return self._make_before_a_stream()
             if self._client.stalled:  # the stream's clock stops with its reader
                 return None
-            arrived = self._take(shaper, reply) if (reply := self._reply) else b""
-            self._frame = shaper.tick(arrived)
+            if self._reply:
+                shaper.feed(self._take(shaper, self._reply))
+            self._frame = shaper.tick()
         except Exception as error:  # which must not stop other streams' clock
-            self._left = True
+            self.make = self.write = _gone
             if not self._done.done():
                 self._done.set_exception(error)
 
-    def write(self) -> int | None:
+    def _write(self) -> int | None:
         frame, client = self._frame, self._client
-        if self._left:
-            return None
         if not frame:
             if 0 < self._due_tick <= self._ticks:
                 self._write_whole()
@@ -110,7 +123,34 @@ class Shaped:
             if not self._shaper.answer.failure:
                 client.finish()
             self._end()
+        elif self._shaper and Lane is not None:
+            self.make = self._make_in_a_lane  # later: between two writes, it would move the second
         return len(frame)
+
+    def _make_in_a_lane(self) -> None:
+        client, shaper, source = self._client, self._shaper, self._reply and self._reply.source
+        assert shaper is not None
+        answer, size = shaper.answer, shaper.frame_bytes
+        frames = min(shaper.ordinary_frames, _LANE_BYTES // size)
+        if not frames or client.stalled or self._catching_up or type(answer.framing) is JsonLines:
+            return self._make()
+        sink = (client.transport.write, client.chunked, answer.framing.pad(b"", size))
+        if source and answer.envelope:
+            lane = Lane(*sink, frames, self._take_over, (*source, *answer.envelope.patterns))
+        elif answer.over and not self._reply:
+            lane = Lane(*sink, frames, self._take_over)
+        else:
+            return self._make()
+        self.make, self.write = lane.make, lane.write
+        return lane.make()
+
+    def _take_over(self, frames: int, quiet_frames: int) -> None:
+        assert self._shaper is not None
+        self.make, self.write = self._make, self._write
+        self._shaper.skip(frames)
+        if self._reply and frames > quiet_frames:
+            self._reply.note_heard()
+        self._make()
 
     def _make_before_a_stream(self) -> None:
         profile = self._profile
@@ -147,7 +187,7 @@ class Shaped:
         self._end()
 
     def _end(self) -> None:
-        self._left = True
+        self.make = self.write = _gone
         if not self._done.done():
             self._done.set_result(None)
 
@@ -228,6 +268,10 @@ async def untouched(reply: Reply, client: Connection) -> None:
         await client.drain()
         client.keep_time()
     client.finish()
+
+
+def _gone() -> None:
+    pass
 
 
 def _stream_headers(reply: Reply) -> Headers:

@@ -4,6 +4,7 @@ import json
 
 import httpx
 import pytest
+from openai.types.responses import ResponseUsage
 
 from sidelight.protocols import sse
 from sidelight.protocols.counters import remove_counters
@@ -123,10 +124,39 @@ def test_a_hit_and_a_miss_report_the_same_usage(hit, miss):
     assert hit == miss
 
 
+@pytest.mark.parametrize(
+    "hidden",
+    [
+        {"choices": [{"meta_info": {"id": "x", "cached_tokens": 8}}]},
+        {"choices": [{"delta": {"usage": {"prompt_tokens_details": {"cached_tokens": 8}}}}]},
+        {"choices": [{"routed_experts": "8"}]},
+        {"vendor": [{"inner": {"cacheHits": 8, "cache_status": "8", "prefill_ms": 8}}]},
+        {"response": {"output": [{"spec_accept_length": 8}], "metadata": {"ttft": 8}}},
+        {"done": True, "prompt_eval_duration": 8, "prompt_eval_cached_count": 8},
+    ],
+)
+def test_counters_go_from_any_depth(hidden):
+    assert remove_counters(hidden)
+    assert "8" not in json.dumps(hidden)
+
+
+def test_what_a_clients_types_require_stays_at_zero():
+    usage = dict.fromkeys(("input_tokens", "output_tokens", "total_tokens"), 1)
+    usage["input_tokens_details"] = {"cached_tokens": 8, "cache_write_tokens": 8}
+    usage["output_tokens_details"] = {"reasoning_tokens": 0}
+    remove_counters({"usage": usage})
+    details = ResponseUsage.model_validate(usage).input_tokens_details
+    assert (details.cached_tokens, details.cache_write_tokens) == (0, 0)
+
+
 def test_reasoning_totals_and_the_answers_own_fields_stay():
     body = {
         "usage": {"completion_tokens_details": {"reasoning_tokens": 5}},
         "content": [{"type": "tool_use", "input": {"timings": 1, "usage": {"cached": 1}}}],
+        "choices": [{"logprobs": {"top_logprobs": [{"time": -1.0}]}}],
+        "message": {"tool_calls": [{"function": {"arguments": {"duration": 5}}}]},
+        "metadata": {"stats": "mine"},
+        "prompt_cache_key": None,
     }
     assert not remove_counters(body)
 

@@ -5,9 +5,11 @@ as Java's client does. httptools does neither.
 """
 
 import asyncio
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from email.utils import formatdate
+from functools import lru_cache
 from http.client import responses
 from typing import NamedTuple
 
@@ -22,6 +24,11 @@ _HEAD_BYTES = 64 * 1024
 _UNREAD_BYTES = 256 * 1024
 _LINGER_S = 30
 _EVENTS_A_TURN = 64
+
+
+@lru_cache(1)
+def _date_line(second: int) -> bytes:
+    return b"date: " + formatdate(second, usegmt=True).encode()
 
 
 class Request(NamedTuple):
@@ -48,7 +55,7 @@ class Connection(Peer):
         self._parser = h11.Connection(h11.SERVER, _HEAD_BYTES)
         self._unread = self._events = 0
         self._modern = self._reusable = self._finished = self._head_only = self._used = False
-        self._chunked = self._discarding = False
+        self.chunked = self._discarding = False
 
     async def request(self) -> Request:
         """The next request's head."""
@@ -72,17 +79,17 @@ class Connection(Peer):
         return None
 
     def start(self, status: int, fields: Headers, length: int | None = None) -> None:
-        self.started, self._chunked = True, length is None and self._modern
+        self.started, self.chunked = True, length is None and self._modern
         self._reusable &= not self.reading
         if self._head_only or status in (204, 304):
-            self._head_only, self._chunked = True, False
+            self._head_only, self.chunked = True, False
         elif length is not None:
             fields = [*fields, (b"content-length", b"%d" % length)]
         lines = [
             f"HTTP/1.1 {status} {responses.get(status, '')}".encode(),
-            b"date: " + formatdate(usegmt=True).encode(),
+            _date_line(int(time.time())),
             *(name + b": " + value for name, value in fields),
-            *([b"transfer-encoding: chunked"] if self._chunked else []),
+            *([b"transfer-encoding: chunked"] if self.chunked else []),
             *([] if self._reusable else [b"connection: close"]),
         ]
         self._write(b"\r\n".join([*lines, b"\r\n"]))
@@ -90,14 +97,14 @@ class Connection(Peer):
     def write(self, part: bytes) -> None:
         """One chunk of the body, in one write."""
         if not (self._head_only or self.transport.is_closing()):
-            self.transport.write(b"%x\r\n%s\r\n" % (len(part), part) if self._chunked else part)
+            self.transport.write(b"%x\r\n%s\r\n" % (len(part), part) if self.chunked else part)
 
     async def write_last(self, body: bytes) -> None:
         """The rest of the body, however large."""
-        if self._chunked and body:
+        if self.chunked and body:
             self._write(b"%x\r\n" % len(body))
         await self.send(b"" if self._head_only else body)
-        if self._chunked and body:
+        if self.chunked and body:
             self._write(b"\r\n")
         self.finish()
 
@@ -108,7 +115,7 @@ class Connection(Peer):
     def finish(self) -> None:
         """A response that is never finished ends with its connection, so the client sees a cut."""
         self._finished = True
-        if self._chunked:
+        if self.chunked:
             self._write(b"0\r\n\r\n")
 
     def answer(self, status: int, fields: Headers, body: bytes) -> None:

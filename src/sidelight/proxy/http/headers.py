@@ -21,7 +21,10 @@ JSON: Headers = [(b"content-type", b"application/json")]
 
 
 def value_of(headers: Headers, name: bytes) -> bytes:
-    return next((value for key, value in headers if key == name), b"")
+    for key, value in headers:
+        if key == name:
+            return value
+    return b""
 
 
 def to_upstream(headers: Headers, *, rewritten: bool = False) -> Headers:

@@ -6,7 +6,6 @@ import logging
 import socket
 import ssl
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from dataclasses import dataclass, field
 
 from sidelight.proxy.http.connection import Connection, Request
@@ -79,8 +78,7 @@ class Server:
             return sock.close()
         self._connections.add(client)
         try:
-            with suppress(TimeoutError):
-                await self._converse(client, handle)
+            await self._converse(client, handle)
             if not self._stopping:
                 await client.linger()
             await client.drain()
@@ -95,12 +93,15 @@ class Server:
     async def _converse(
         self, client: Connection, handle: Callable[[Request, Connection], Awaitable[None]]
     ) -> None:
+        loop = asyncio.get_running_loop()
         while True:
+            timer = loop.call_later(self.head_timeout_s, client.transport.abort)
             try:
-                async with asyncio.timeout(self.head_timeout_s):
-                    request = await client.request()
+                request = await client.request()
             except Refusal as refusal:
                 return client.refuse(refusal)
+            finally:
+                timer.cancel()
             await handle(request, client)
             if self._stopping or not client.reuse():
                 return None

@@ -58,6 +58,15 @@ class Reply(Peer):
             transport.pause_reading()
             self._polled = transport.get_extra_info("socket").fileno()
 
+    @property
+    def source(self) -> tuple[int, Callable[[bytes], None], list[bytes]] | None:
+        """What a caller needs to poll for itself. Bytes that it leaves in the list can be taken."""
+        polled = self._polled >= 0 and not self._parts
+        return (self._polled, self._parser.feed_data, self._parts) if polled else None
+
+    def note_heard(self) -> None:
+        self._heard = True
+
     def take(self, limit: int = _BUFFER_BYTES) -> bytes | None:
         """Up to `limit` bytes that have arrived, perhaps none; None after the last."""
         parts = self._parts
@@ -107,7 +116,7 @@ class Reply(Peer):
         if self._parts or (inflater and inflater.unconsumed_tail):
             data = self._inflate(inflater, limit) if inflater else self._cut(limit)
             self._heard, self.more = True, len(data) == limit or bool(self._parts)
-            self.more |= self._complete or self._error is not None
+            self.more |= self._complete or self._error is not None or self._polled >= 0
             return data
         if not self._complete:
             self._raise_if_failed()

@@ -51,4 +51,4 @@ def _key(value: bytes) -> bytes:
 
 
 def _hash(secret: bytes, purpose: bytes, names: list[bytes]) -> str:
-    return hmac.new(secret, b"\n".join([purpose, *names]), "sha256").hexdigest()
+    return hmac.digest(secret, b"\n".join([purpose, *names]), "sha256").hex()

@@ -47,7 +47,7 @@ class Answer:
     ) -> None:
         self.framing, self._cleaner = framing or EventStream(), cleaner or Cleaner()
         self._parser, self._limit = self.framing.parser(max_event_bytes), max_event_bytes
-        self._envelope: Envelope | None = None
+        self.envelope: Envelope | None = None
         self._withheld: dict[int, tuple[Role, Delta]] = {}
         self._finished: dict[int, bool] = {}
         self._events = 0
@@ -60,13 +60,13 @@ class Answer:
 
     def merged(self, chunk: bytes) -> bytes | None:
         """`chunk` as one finished event, if it is only more of the last delta; if not, feed it."""
-        envelope = self._envelope
+        envelope = self.envelope
         if not envelope or len(chunk) > self._limit:
             return None
         event = envelope.merge(chunk)
         if event is None and (later := envelope.restamped(chunk)):
             event = later[0].merge(later[1])
-            self._envelope = later[0] if event else envelope
+            self.envelope = later[0] if event else envelope
         return event
 
     def feed(self, chunk: bytes) -> list[Piece]:
@@ -79,11 +79,11 @@ class Answer:
         pieces = [self._piece(event) for event in events if not self.over]
         last = pieces[-1] if pieces and self._parser.between_events and not self._edited else None
         pieces = self._untagged(pieces)
-        self._envelope = None
+        self.envelope = None
         if last and last.role is Role.OUTPUT and isinstance(last.event, Delta):
             field, opening = last.event.only_field, self._cleaner.tag[:1].encode()
             if field and not self._withheld:
-                self._envelope = envelope_of(self.framing.encode(events[-1]), field, opening)
+                self.envelope = envelope_of(self.framing.encode(events[-1]), field, opening)
         return pieces
 
     def end(self) -> list[Piece]:
@@ -97,12 +97,12 @@ class Answer:
         unfinished = self._typed or (self._chunked and not finished)
         if unfinished or not self._events or len(usable) < len(last):
             pieces += self.fail("upstream_cut", "the upstream ended before the answer did")
-        self.over, self._envelope = True, None
+        self.over, self.envelope = True, None
         return pieces
 
     def fail(self, code: str, message: str) -> list[Piece]:
         """Ends the answer with an error, unless the upstream had already closed it."""
-        closed, self.over, self._envelope = self.over or self._final, True, None
+        closed, self.over, self.envelope = self.over or self._final, True, None
         if closed:
             return []
         self.failure = code

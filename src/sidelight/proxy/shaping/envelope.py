@@ -5,12 +5,15 @@ They merge as `deltas` would merge them, without being parsed.
 
 import re
 
+Pattern = tuple[bytes, int, int]
+"""Bytes, and the span of the timestamp in them."""
+
 _ESCAPE = rb'\\["\\/bfnrt]|\\u[0-9a-fA-F]{4}'
 _TEXT = re.compile(rb'(?:[^"\\\x00-\x1f]++|%s)++' % _ESCAPE)
 _is_plain = re.compile(rb"[ !#-\[\]-~]++").fullmatch
 # Some clients take these for line ends, unless they are escaped.
 _LINE_SEPARATOR = re.compile("[\x85\u2028\u2029]")
-_CREATED = re.compile(rb'"created": ?\d+(?=[,}])')
+_CREATED = re.compile(rb'"created": ?(\d+)(?=[,}])')
 
 
 class Envelope:
@@ -33,6 +36,11 @@ class Envelope:
             return None
         return before + text + after
 
+    @property
+    def patterns(self) -> tuple[Pattern, Pattern, int]:
+        """As the native lane takes it."""
+        return _pattern(self._before), _pattern(self._after), (self._watched or [-1])[0]
+
     def restamped(self, chunk: bytes) -> "tuple[Envelope, bytes] | None":
         """This envelope and `chunk`, with the latest `created`: llama.cpp's moves each second."""
         old, new = _CREATED.search(self._joint), _CREATED.match(chunk, chunk.rfind(b'"created"'))
@@ -42,6 +50,11 @@ class Envelope:
             p.replace(old[0], new[0]) for p in (self._before, self._after, chunk)
         )
         return Envelope(before, after, self._watched), chunk
+
+
+def _pattern(part: bytes) -> Pattern:
+    stamp = _CREATED.search(part)
+    return (part, *stamp.span(1)) if stamp else (part, 0, 0)
 
 
 def _are_whole(texts: list[bytes]) -> bool:

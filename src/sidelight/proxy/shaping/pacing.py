@@ -24,11 +24,10 @@ def beat_s(profile: Profile) -> float:
 
 
 class Paced(Protocol):
-    def make(self) -> None:
-        """Prepares what the next tick sends."""
-
-    def write(self) -> int | None:
-        """Sends it, and says how many bytes that was, or None to leave the clock."""
+    make: Callable[[], None]
+    """Prepares what the next tick sends."""
+    write: Callable[[], int | None]
+    """Sends it, and says how many bytes that was, or None to leave the clock."""
 
 
 class Metronome:

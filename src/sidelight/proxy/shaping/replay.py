@@ -22,15 +22,11 @@ def replay(
     ticks = count(1)
     while not shaper.done:
         now = next(ticks) * profile.tick_ms / 1000
-        until_s = now - beat_s(profile)
-        arrived = b"" if shaper.full else _take(waiting, until_s)
-        while not shaper.full and (more := _take(waiting, until_s)):
+        while not shaper.full and (arrived := _take(waiting, now - beat_s(profile))):
             shaper.feed(arrived)
-            arrived = more
         if not waiting:
-            shaper.feed(arrived)
             shaper.end()
-        if frame := shaper.tick(arrived if waiting else b""):
+        if frame := shaper.tick():
             frames.append((now, frame))
     return frames
 

@@ -4,6 +4,7 @@ The shaper does no I/O and reads no clock: its caller says when a tick has come.
 sees is therefore a function of a few bucket numbers, on a live connection and in a replay alike.
 """
 
+import sys
 from collections import deque
 from collections.abc import Iterable
 from itertools import dropwhile, islice
@@ -36,7 +37,7 @@ class Shaper:
         self._lengths = profile.length_ms.boundaries(profile.tick_ms)
         self._start, self._length = next(self._starts), next(self._lengths)
         self._keep_alive_tick, self._ticks = profile.keep_alive_tick, waited
-        self._frames = self._plain_until = self._queued_bytes = self._held_bytes = 0
+        self._frames = self._queued_bytes = self._held_bytes = 0
         self._out, self._growing = bytearray(), b""
         self._queue: deque[bytes | Delta] = deque()
         self._held: deque[bytes] = deque()
@@ -69,14 +70,23 @@ class Shaper:
     def fail(self, code: str, message: str) -> None:
         self._add(self.answer.fail(code, message))
 
-    def tick(self, arrived: bytes = b"") -> bytes:
-        """Feeds `arrived` and gives the next tick's frame, which is empty until the first."""
-        if self._frames < self._plain_until:  # nothing waits, and no boundary is due
-            event = self.answer.merged(arrived) if arrived else b""
-            if event is not None and (space := self.frame_bytes - len(event)) >= self._shortest:
-                self._frames += 1
-                return self._pad(event, space)
-        self.feed(arrived)
+    @property
+    def ordinary_frames(self) -> int:
+        """How many frames from now hold only what arrives for them, if that fits, and padding."""
+        if not self._frames or self._queue or self._out or self._in_last_event:
+            return 0
+        if not self.answer.over:
+            return 0 if self._held else sys.maxsize
+        return max(0, self._length - self._frames - self._held_bytes // self.frame_bytes - 2)
+
+    def skip(self, frames: int) -> None:
+        """Counts ordinary frames that were made elsewhere. No stream climbs without a backlog."""
+        self._frames += frames
+        while self._length <= self._frames:
+            self._length = next(self._lengths)
+
+    def tick(self) -> bytes:
+        """The frame to send at the next tick, which is empty until the first."""
         if not (self._frames or self._starts_now()):
             return self._frame() if self._padding_wait else b""
         self._fill()
@@ -107,10 +117,7 @@ class Shaper:
             self.frame_bytes = self._rungs.pop(0)
 
     def _review(self) -> None:
-        backlog = self._queued_bytes + len(self._out)
-        self.full = backlog >= _BACKLOG_BYTES + self.frame_bytes
-        plain = self._frames and not (backlog or self.answer.over)
-        self._plain_until = self._length - 1 if plain else 0
+        self.full = self._queued_bytes + len(self._out) >= _BACKLOG_BYTES + self.frame_bytes
 
     def _add(self, pieces: Iterable[Piece]) -> None:
         for role, event in pieces:

@@ -1,0 +1,26 @@
+from collections.abc import Callable
+
+_Pattern = tuple[bytes, int, int]
+_Source = tuple[int, Callable[[bytes], None], list[bytes], _Pattern, _Pattern, int]
+
+class Lane:
+    """Makes and writes the frames of an event stream for as long as each tick is ordinary.
+
+    `padding` is a whole frame of comment. `source` is the upstream's descriptor, its HTTP parser's
+    feed and the list that the body goes to, and then `Envelope.patterns`; without it, frames are
+    padding. At any other tick, or after `most_frames`, `make` leaves what it has read in that
+    list, and calls `hand_back` with the frames made, and how many of the last were empty.
+    """
+
+    def __new__(
+        cls,
+        write: Callable[[bytes], None],
+        chunked: bool,
+        padding: bytes,
+        most_frames: int,
+        hand_back: Callable[[int, int], None],
+        source: _Source = ...,
+        /,
+    ) -> Lane: ...
+    def make(self) -> None: ...
+    def write(self) -> int: ...

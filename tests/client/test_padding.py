@@ -1,0 +1,90 @@
+"""Padded requests, as the vendors' clients put them on the wire, and through the proxy."""
+
+import asyncio
+import json
+
+import anthropic
+import httpx
+import ollama
+import openai
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from openai.types.chat import ChatCompletionMessage
+
+from sidelight.client import PaddingTransport, padded
+from sidelight.proxy.launch import running
+from tests.proxy.mock_upstream import JSON, QUICK, MockUpstream, Script, said
+
+
+@pytest.fixture(scope="module")
+def upstream():
+    with MockUpstream(owner="vllm") as server:
+        server.scripts["m"] = Script([said("hi", True)], 200, JSON)
+        yield server
+
+
+def asking(text):
+    return {"model": "m", "max_tokens": 9, "messages": [{"role": "user", "content": text}]}
+
+
+def last_size(upstream):
+    return int(upstream.requests[-1][0]["content-length"])
+
+
+@given(st.text(), st.integers(0, 9000))
+def test_a_body_fills_its_bucket_exactly(text, filler):
+    body = padded(padded(asking(text + "x" * filler)))
+    sent = httpx.Request("POST", "http://x", json=body | body.pop("extra_body")).content
+    assert len(sent) in (4096, 8192, 16_384)
+
+
+@pytest.mark.parametrize("text", ["a", 'é漢🙂\u2028"\n' * 9, "x" * 5000])
+def test_the_vendors_clients_send_padded_bodies_at_a_bucket(upstream, text):
+    body, size = asking(text), 8192 if len(text) > 4000 else 4096
+    with anthropic.Anthropic(base_url=upstream.url, api_key="k") as client:
+        client.messages.create(**padded(body | {"system": anthropic.omit}))
+    assert last_size(upstream) == size
+    body["messages"].append(ChatCompletionMessage(role="assistant", content="hi"))
+    with openai.OpenAI(base_url=upstream.url, api_key="k") as client:
+        client.chat.completions.create(**padded(body | {"extra_body": {"top_k": 1}, "timeout": 60}))
+    assert (last_size(upstream), upstream.requests[-1][1]["top_k"]) == (size, 1)
+    assert "extra_body" not in body
+
+
+def test_the_transport_pads_for_each_client(upstream):
+    async def with_the_async_client():
+        http = openai.DefaultAsyncHttpxClient(transport=PaddingTransport())
+        async with openai.AsyncOpenAI(
+            base_url=upstream.url, api_key="k", http_client=http
+        ) as client:
+            await client.chat.completions.create(**asking("abc"))
+
+    before = len(upstream.requests)
+    asyncio.run(with_the_async_client())
+    http = httpx.Client(transport=PaddingTransport())
+    with openai.OpenAI(base_url=upstream.url, api_key="k", http_client=http) as client:
+        client.chat.completions.create(**asking("a"))
+    http = anthropic.DefaultHttpxClient(transport=PaddingTransport())
+    with anthropic.Anthropic(base_url=upstream.url, api_key="k", http_client=http) as client:
+        client.messages.create(**asking("é"))
+    with ollama.Client(upstream.url, transport=PaddingTransport()) as client:
+        assert client.chat("m", asking("ab")["messages"]).message.content == "hi"
+        client.list()
+    assert [headers["content-length"] for headers, _ in upstream.requests[before:]] == ["4096"] * 4
+
+
+def test_the_proxy_removes_padding_and_can_insist_on_it(upstream):
+    body, as_fields = asking("a"), padded(asking("a"))
+    ways = [
+        json.dumps(body).ljust(4096),
+        json.dumps(as_fields),
+        json.dumps(body | as_fields["extra_body"]),
+    ]
+    with running(upstream.url, *QUICK, "--require-padding") as proxy:
+        url = f"{proxy.url}/v1/chat/completions"
+        for content in ways:
+            httpx.post(url, content=content, trust_env=False, timeout=60).raise_for_status()
+            assert upstream.requests[-1][1].keys() == {*body, "cache_salt"}
+            assert last_size(upstream) < 200
+        assert httpx.post(url, json=body, trust_env=False).json()["error"]["code"] == "unpadded"

@@ -1,0 +1,152 @@
+"""One tenant cannot take a worker's streams, memory, descriptors or time from the others."""
+
+import os
+import resource
+import socket
+import sys
+import threading
+from collections import Counter
+from contextlib import ExitStack
+
+import httpx
+import psutil
+import pytest
+
+from sidelight.proxy.launch import running
+from sidelight.proxy.policy.admission import Admission, Shares
+from tests.proxy.mock_upstream import (
+    DONE,
+    JSON,
+    QUICK,
+    Script,
+    chat,
+    eventually,
+    read_frames,
+    send_raw,
+)
+
+CLIENT = httpx.Client(timeout=60, trust_env=False)
+CHAT = "/v1/chat/completions"
+OPEN, WORD, STOP, _ = chat("word")
+
+
+def key(name):
+    return f"authorization: Bearer {name}\r\n"
+
+
+def stalled(proxy, declared=100, sent=b"{", headers=""):
+    sock = socket.create_connection(("127.0.0.1", httpx.URL(proxy.url).port), 60)
+    head = f"POST {CHAT} HTTP/1.1\r\nhost: x\r\n{headers}content-length: {declared}\r\n\r\n"
+    sock.sendall(head.encode() + sent)
+    return sock
+
+
+def test_tenants_that_all_want_more_come_to_hold_the_same():
+    shares = Shares(130)
+    assert sum(shares.take("a") for _ in range(130)) == 104
+    for _ in range(300):
+        for tenant in "abc":
+            while shares.take(tenant):
+                pass
+        for tenant in filter(shares.held_by, "abc"):
+            shares.give_back(tenant)
+    assert all(38 <= shares.held_by(tenant) <= 41 for tenant in "abc")
+
+
+@pytest.mark.parametrize(
+    ("busy_share", "late_s", "tenant", "room"),
+    [(0.3, 0, "a", True), (0.9, 0, "a", False), (0.3, 0.02, "a", False), (0.9, 0.02, "new", True)],
+)
+def test_a_strained_worker_keeps_its_last_streams_for_tenants_with_few(
+    busy_share, late_s, tenant, room
+):
+    admission = Admission(100, iter([0, 1]).__next__, iter([0, busy_share]).__next__)
+    assert admission.take("a", 42)
+    assert admission.take("b", 42)
+    for _ in range(100):
+        admission.note_beat(late_s)
+    assert admission.admit(tenant) == room
+
+
+@pytest.fixture(scope="module")
+def small(upstream):
+    with running(upstream.url, *QUICK, "--max-streams", "10", "--max-body-bytes", "1000000") as p:
+        yield p
+
+
+def test_a_tenant_that_floods_leaves_room_for_another(upstream, small):
+    go_on = threading.Event()
+    body = {"model": upstream.will([OPEN, WORD, go_on, STOP, DONE])}
+    flood = [send_raw(small.url, body, headers=key("a")) for _ in range(12)]
+    assert eventually(lambda: small.metric("requests_total", outcome="overloaded") == 4)
+    assert read_frames(send_raw(small.url, {}, headers=key("b")))[0] == 200
+    go_on.set()
+    assert Counter(read_frames(sock)[0] for sock in flood) == {200: 8, 503: 4}
+
+
+def test_stalled_uploads_hold_no_stream_and_only_their_share_of_memory(small):
+    with ExitStack() as stack:
+        held = [stalled(small, 10**6, b" " * 999_000, key("a")) for _ in range(12)]
+        for sock in held:
+            stack.enter_context(sock)
+        assert read_frames(held[-1])[0] == 503
+        assert read_frames(send_raw(small.url, {"x": "y" * 500_000}, headers=key("b")))[0] == 200
+        assert read_frames(send_raw(small.url, {}, headers=key("a")))[0] == 200
+
+
+@pytest.mark.parametrize("direction", ["request", "answer"])
+def test_a_large_body_is_parsed_by_another_process(upstream, direction):
+    large = b'{"timings":1,"x":[%s[]]}' % (b"[]," * 600_000)
+    model = upstream.will(Script([large if direction == "answer" else b"{}"], 200, JSON))
+    body = b'{"model":"%s",%s' % (
+        model.encode(),
+        large[1:] if direction == "request" else b'"a":1}',
+    )
+    with running(upstream.url, *QUICK) as proxy:
+        worker = psutil.Process(proxy.process.pid)
+        CLIENT.post(proxy.url + CHAT, json={}).raise_for_status()
+        assert not worker.children()
+        answer = CLIENT.post(proxy.url + CHAT, content=body).json()
+        assert len((answer or upstream.requests[-1][1])["x"]) == 600_001
+        assert "timings" not in answer
+        (child,) = worker.children()
+        child.kill()
+        assert CLIENT.post(proxy.url + CHAT, content=body).status_code == 503
+        assert CLIENT.post(proxy.url + CHAT, content=body).status_code == 200
+        (child,) = worker.children()
+        proxy.process.kill()
+        assert eventually(lambda: has_ended(child))
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="lowers another process's limit")
+def test_running_out_of_descriptors_gives_503_and_stalled_clients_make_room(upstream):
+    with running(upstream.url, *QUICK) as proxy, ExitStack() as stack:
+        CLIENT.post(proxy.url + CHAT, json={}, headers={"connection": "close"}).raise_for_status()
+        most = len(os.listdir(f"/proc/{proxy.process.pid}/fd")) + 20  # noqa: PTH208
+        resource.prlimit(proxy.process.pid, resource.RLIMIT_NOFILE, (most, most))
+        body = {"model": upstream.will([OPEN, 0.3, WORD, STOP, DONE])}
+        asked = [send_raw(proxy.url, body, headers="connection: close\r\n") for _ in range(60)]
+        assert {read_frames(sock)[0] for sock in asked} == {200, 503}
+        held = [stack.enter_context(stalled(proxy)) for _ in range(25)]
+        assert eventually(lambda: read_frames(send_raw(proxy.url, {}))[0] == 200)
+        assert read_frames(held[0])[0] == 503
+        assert "Traceback" not in proxy.log()
+
+
+def test_workers_are_replaced_and_end_with_their_supervisor(upstream):
+    with running(upstream.url, *QUICK, "--workers", "2") as proxy:
+        assert eventually(lambda: proxy.log().count("engine=") == 2)
+        supervisor = psutil.Process(proxy.process.pid)
+        supervisor.children()[-1].kill()
+        assert eventually(lambda: proxy.log().count("engine=") == 3)
+        children = supervisor.children()
+        proxy.process.kill()
+        assert eventually(lambda: all(map(has_ended, children)))
+        socket.create_server(("127.0.0.1", httpx.URL(proxy.url).port)).close()

@@ -1,0 +1,163 @@
+"""Ollama's, Azure's and the other routes, redirects and long waits, through the running proxy."""
+
+import json
+import threading
+from functools import cache
+
+import httpx
+import ollama
+import openai
+import pytest
+
+from sidelight.proxy.launch import running
+from tests.proxy.mock_upstream import (
+    DIE,
+    DONE,
+    HANG,
+    JSON,
+    LINES,
+    Script,
+    chat,
+    line,
+    read_frames,
+    said,
+    send_raw,
+)
+
+CLIENT = httpx.Client(timeout=60, trust_env=False)
+CHAT = "/v1/chat/completions"
+OPEN, WORD, STOP, _ = chat("word")
+CALL = {"function": {"name": "f", "arguments": {"eval_duration": 7, "timings": {"a": 1}}}}
+TOTALS = {"prompt_eval_count": 9, "eval_count": 4, "done_reason": "stop"}
+
+
+@cache
+def ollama_client(url):
+    return ollama.Client(url, trust_env=False)
+
+
+def test_ollamas_client_reads_the_same_chat(upstream, proxy):
+    lines = [said("", thinking="hm"), 0.05, said("é"), said("\n"), said("", tool_calls=[CALL])]
+    last = line(True, message={"role": "assistant"}, prompt_eval_duration=123, **TOTALS)
+    model = upstream.will(Script([*lines, last], 200, LINES))
+
+    def chatted(url):
+        parts = list(ollama_client(url).chat(model, [], stream=True))
+        texts = ["".join(p.message[f] or "" for p in parts) for f in ("thinking", "content")]
+        calls = [call for part in parts for call in part.message.tool_calls or []]
+        return (texts, calls, [parts[-1][name] for name in TOTALS]), parts[-1].prompt_eval_duration
+
+    (direct, took), (shaped, takes) = chatted(upstream.url), chatted(proxy.url)
+    assert (shaped, took, takes) == (direct, 123, 0)
+    status, frames, whole = read_frames(send_raw(proxy.url, {"model": model}, "/api/chat"))
+    assert (status, whole, {len(frame) for frame in frames}) == (200, True, {512})
+    assert all(map(bytes.strip, b"".join(frames).splitlines()))
+
+
+@pytest.mark.parametrize("ending", [[DIE], []])
+def test_ollamas_client_raises_on_a_cut_answer(upstream, proxy, ending):
+    model = upstream.will(Script([line(response="a"), *ending], 200, LINES))
+    with pytest.raises(ollama.ResponseError, match="before the answer"):
+        list(ollama_client(proxy.url).generate(model, "hi", stream=True))
+
+
+def test_ollamas_routes_refuse_in_its_own_form(proxy):
+    assert "route is closed" in CLIENT.get(f"{proxy.url}/api/ps").json()["error"]
+    assert CLIENT.get(f"{proxy.url}/api/tags").status_code == 200
+
+
+@pytest.mark.parametrize(
+    ("path", "answer"),
+    [
+        ("/v1/embeddings", {"data": [{"embedding": [0.1, -2e-07]}], "usage": {"total_tokens": 1}}),
+        ("/embeddings", [{"embedding": [[0.5]]}]),
+        ("/api/embed", {"embeddings": [[0.5]], "total_duration": 0}),
+        ("/v1/messages/count_tokens", {"input_tokens": 9}),
+        ("/v1/responses/input_tokens", {"input_tokens": 9}),
+        ("/tokenize", {"tokens": [1, 2]}),
+    ],
+)
+def test_embeddings_and_counts_are_padded_and_their_input_is_untouched(
+    upstream, proxy, path, answer
+):
+    model = upstream.will(Script([json.dumps(answer).encode()], 200, JSON))
+    response = CLIENT.post(proxy.url + path, json={"model": model, "input": "hello"})
+    assert (response.json(), len(response.content)) == (answer, 2048)
+    assert upstream.requests[-1][1]["input"] == "hello"
+
+
+def test_azures_client_keeps_its_path_query_and_key(upstream, proxy):
+    def salt(key):
+        with openai.AzureOpenAI(azure_endpoint=proxy.url, api_key=key, api_version="v7") as client:
+            chunks = client.chat.completions.create(model="gpt-4.1", messages=[], stream=True)
+            assert "".join(c.choices[0].delta.content or "" for c in chunks) == "hi"
+        assert upstream.paths[-1] == "/openai/deployments/gpt-4.1/chat/completions?api-version=v7"
+        assert upstream.requests[-1][0]["api-key"] == key
+        return upstream.requests[-1][1]["cache_salt"]
+
+    assert salt("a") == salt("a") != salt("b")
+    assert read_frames(send_raw(proxy.url, {}, "/openai/deployments/../chat/completions"))[0] == 403
+
+
+@pytest.mark.parametrize("status", [301, 307, 308])
+@pytest.mark.parametrize("absolute", [False, True])
+def test_a_redirect_within_the_upstreams_host_is_followed(upstream, proxy, status, absolute):
+    location = (upstream.url if absolute else "") + "/moved?a=1"
+    model = upstream.will(Script([], status, {"location": location}))
+    upstream.pages["/moved?a=1"] = Script(chat("there"))
+    status, frames, _ = read_frames(send_raw(proxy.url, {"model": model}, headers="api-key: k\r\n"))
+    assert (status, b"there" in b"".join(frames), len(frames[0])) == (200, True, 512)
+    assert upstream.requests[-1][0]["api-key"] == "k"
+
+
+def test_a_redirect_elsewhere_is_passed_on_and_a_circle_is_an_error(upstream, proxy):
+    elsewhere = upstream.url.replace("127.0.0.1", "localhost") + CHAT
+    for location, status in ((elsewhere, 307), (CHAT, 502)):
+        model = upstream.will(Script([], 307, {"location": location}))
+        response = CLIENT.post(proxy.url + CHAT, json={"model": model})
+        assert response.status_code == status
+        assert response.headers.get("location") == (location if status == 307 else None)
+
+
+def test_no_header_keeps_a_generation_going_or_asks_for_the_load(upstream, proxy):
+    script = Script([OPEN, WORD, HANG])
+    headers = "X-Conversation-Id: 1\r\nendpoint-load-metrics-format: JSON\r\nx-mine: 1\r\n"
+    body = {"model": upstream.will(script), "return_meta_info": True, "timings_per_token": True}
+    with send_raw(proxy.url, body, headers=headers) as sock:
+        assert script.asked.wait(30)
+        sock.sendall(b"GET /health HTTP/1.1\r\n")  # an unfinished request after it
+    assert script.hung_up.wait(30)
+    sent_headers, sent = upstream.requests[-1]
+    assert [name for name in sent_headers if name.startswith(("x-", "X-", "endp"))] == ["x-mine"]
+    assert sent.keys() == {"model", "cache_salt", "cache_prompt"}
+
+
+@pytest.fixture(scope="module")
+def patient(upstream):
+    """Its keep-alive boundary, and the one for a silent upstream, are both at 0.4 s."""
+    clock = ("--tick-ms", "20", "--start-buckets", "400x80", "--end-buckets", "100x1.5")
+    with running(upstream.url, *clock) as proxy:
+        yield proxy
+
+
+@pytest.mark.parametrize("headers", [{"content-type": "text/event-stream"}, JSON])
+def test_a_client_hears_from_the_proxy_while_the_upstream_pings(upstream, patient, headers):
+    heard = threading.Event()
+    script = Script([b"\n", heard, b'{"a":1}' if headers is JSON else WORD], 200, headers)
+    with CLIENT.stream("POST", patient.url + CHAT, json={"model": upstream.will(script)}) as reply:
+        chunks = reply.iter_raw()
+        assert not next(chunks).strip(b": .\n")
+        assert script.written == 1
+        heard.set()
+        if headers is JSON:
+            assert json.loads(b"".join(chunks)) == {"a": 1}
+
+
+def test_a_stream_starts_without_an_upstream_that_is_long_silent(upstream, patient):
+    late = Script(chat("late"), before_headers_s=2)
+    failed = Script([b'{"error":"no room"}'], 503, JSON, before_headers_s=2)
+    bodies = [{"model": upstream.will(script), "stream": True} for script in (late, failed)]
+    asked = [send_raw(patient.url, body) for body in bodies]
+    (_, frames, whole), (status, error, error_whole) = map(read_frames, asked)
+    assert (frames[0].strip(b": .\n"), frames[-1].endswith(DONE), whole) == (b"", True, True)
+    assert (status, b"503: no room" in b"".join(error), error_whole) == (200, True, False)
