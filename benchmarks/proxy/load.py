@@ -6,6 +6,7 @@
 Each stream is 500 tokens at 50 a second; they all start within three seconds, and so overlap for
 seven. With A+B, B more are offered over three seconds once the first A are running.
 `nginx` sends 200 streams through the proxy and 200 through unbuffered nginx, at the same time.
+PROXY_SOURCE names the `src` folder of another checkout, whose proxy is then the one measured.
 """
 
 import json
@@ -18,6 +19,8 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
+
+import numpy as np
 
 from benchmarks.proxy.load_rig import Client, cpu_s, run, summary
 from benchmarks.proxy.loopback_rig import upstream_socket
@@ -86,17 +89,20 @@ def beside_nginx(options, streams=200):
     with sock, running(url, "--engine", "vllm", *options) as proxy, nginx(url) as (peer, peer_pid):
         time.sleep(1)
         ours, theirs = offered(proxy.url, [streams]), offered(peer, [streams])
-        before = cpu_s(proxy.process.pid), cpu_s(peer_pid)
-        run(sock, ours + theirs, TOKENS)
-        ours_s, theirs_s = cpu_s(proxy.process.pid) - before[0], cpu_s(peer_pid) - before[1]
-    events = streams * TOKENS
+        used = []
+
+        def sample():
+            used.append((cpu_s(proxy.process.pid), cpu_s(peer_pid)))
+
+        sample()
+        run(sock, ours + theirs, TOKENS, sample)
+        sample()
+    whole, steady = np.subtract(used[-1], used[0]), np.subtract(used[RAMP_S + 6], used[RAMP_S + 1])
     return {
-        "us_an_event": {"proxy": ours_s / events * 1e6, "nginx": theirs_s / events * 1e6},
-        "ratio": round(ours_s / theirs_s, 3),
-        "intact": {
-            "proxy": summary(ours, TOKENS)["intact"],
-            "nginx": summary(theirs, TOKENS)["intact"],
-        },
+        "us_an_event": dict(zip(("proxy", "nginx"), whole / streams / TOKENS * 1e6, strict=True)),
+        "ratio": round(whole[0] / whole[1], 3),
+        "ratio_while_all_stream": round(steady[0] / steady[1], 3),
+        "intact": [summary(clients, TOKENS)["intact"] for clients in (ours, theirs)],
     }
 
 
@@ -104,6 +110,8 @@ if __name__ == "__main__":
     arguments = sys.argv[1:] or ["500"]
     split = arguments.index("--") if "--" in arguments else len(arguments)
     options = arguments[split + 1 :]
+    if source := os.environ.get("PROXY_SOURCE"):
+        os.environ["PYTHONPATH"] = source
     OUT.parent.mkdir(exist_ok=True)
     for job in arguments[:split]:
         waves = [] if job == "nginx" else [int(n) for n in job.split("+")]

@@ -49,10 +49,10 @@ class Shaped:
         self.write: Callable[[], int | None] = self._write
         metronome.join(self, jitter_s)
 
-    def expect(self, answer: Answer, frame_scale: int) -> None:
+    def expect(self, answer: Callable[[], Answer], frame_scale: int) -> None:
         """Lets this stream start without the upstream, if that keeps the client waiting long."""
         waited = self._profile.unanswered_tick - 1
-        self._expected = lambda: Shaper(self._profile, answer, frame_scale, waited)
+        self._expected = lambda: Shaper(self._profile, answer(), frame_scale, waited)
 
     async def stream(self, reply: Reply, answer: Answer, frame_scale: int) -> Answer:
         """Returns the answer as it was delivered."""
@@ -225,7 +225,7 @@ class Unshaped:
     def __init__(self, client: Connection, jitter_s: float) -> None:
         self._client, self._jitter_s = client, jitter_s
 
-    def expect(self, answer: Answer, frame_scale: int) -> None:
+    def expect(self, answer: Callable[[], Answer], frame_scale: int) -> None:
         pass
 
     def heard(self, status: int, fields: Headers) -> None:

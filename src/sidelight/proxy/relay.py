@@ -171,7 +171,7 @@ class Relay:
         # A browser could not read a response that lacks the upstream's CORS headers.
         if sent.streams and not headers.value_of(request.headers, b"origin"):
             framing = JsonLines(idle_line) if idle else EventStream()
-            delivery.expect(self._answer(framing, asked), sent.frame_scale)
+            delivery.expect(lambda: self._answer(framing, asked), sent.frame_scale)
         fields = headers.to_upstream(request.headers, rewritten=True)
         return await self._upstream.ask("POST", request.target, fields, sent.body), asked
 

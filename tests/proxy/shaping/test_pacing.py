@@ -71,6 +71,6 @@ def test_a_stream_that_goes_leaves_the_beat_to_the_others():
     assert [len(moments) for moments in written_at((0, [0]), (0, [0] * 3))] == [1, 3]
 
 
-@pytest.mark.parametrize(("tick_ms", "beat_ms"), [(5, 5), (14, 7), (80, 10)])
+@pytest.mark.parametrize(("tick_ms", "beat_ms"), [(5, 2.5), (45, 15), (80, 20)])
 def test_a_tick_is_a_whole_number_of_beats(tick_ms, beat_ms):
     assert beat_s(replace(PROFILE, tick_ms=tick_ms)) == pytest.approx(beat_ms / 1000)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 _SHARE_OF_FREE = 4
 _ALWAYS_SHARE = 0.8
 _BUSY_SHARE = 0.8
-_LATE_S = 0.008
+_LATE_S = 0.012
 _SAMPLE_S = 0.25
 _SMOOTHING = 0.05
 

@@ -117,7 +117,8 @@ class Answer:
         body = load_object(event.data)
         if body is None:
             return Piece(Role.OTHER, self.framing.encode(event))
-        self.drafts = drafts_in(body) or self.drafts
+        if "timings" in body or body.get("usage"):
+            self.drafts = drafts_in(body) or self.drafts
         self._edited = self._cleaner.edit(body)
         role = self._role(body, event.name)
         continues = role in (Role.OUTPUT, Role.FIRST_OUTPUT) and event.id is None

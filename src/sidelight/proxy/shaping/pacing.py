@@ -14,13 +14,16 @@ from typing import Protocol
 
 from sidelight.proxy.shaping.profiles import Profile
 
-_LONGEST_BEAT_MS = 10
+_LONGEST_BEAT_MS = 20
+_FEWEST_BEATS = 2  # in a tick: a frame is made one beat early, with what has come by then
 _COARSE_TIMER_S = 0.0012
 
 
 def beat_s(profile: Profile) -> float:
     """The grid's step: a whole fraction of the tick."""
-    return profile.tick_ms / math.ceil(profile.tick_ms / _LONGEST_BEAT_MS) / 1000
+    return (
+        profile.tick_ms / max(_FEWEST_BEATS, math.ceil(profile.tick_ms / _LONGEST_BEAT_MS)) / 1000
+    )
 
 
 class Paced(Protocol):
