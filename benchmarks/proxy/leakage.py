@@ -1,10 +1,11 @@
-"""What classifiers that are trained on defended traces still learn.
+"""What classifiers that are trained on defended traffic, requests included, still learn.
 
-    python -m benchmarks.proxy.leakage play       the recordings, through live proxies on loopback
-    python -m benchmarks.proxy.leakage score      what those traces give away, and their cost
+    python -m benchmarks.proxy.leakage play [TOKENS_A_SECOND]    through live proxies on loopback
+    python -m benchmarks.proxy.leakage score [TOKENS_A_SECOND]   what that gives away, and its cost
     python -m benchmarks.proxy.leakage buckets    other buckets, on the shaper's virtual clock
 
-The recordings are those of `benchmarks.stream.record_streams`, less answers that were cut short.
+The answers are those of `benchmarks.stream.record_streams --no-draft`, less any that were cut short.
+They are played at one steady pace, so that no noise in an engine's speed hides their length.
 """
 
 import asyncio
@@ -19,18 +20,20 @@ import uvloop
 
 from benchmarks.proxy.loopback_rig import playing, steady_answer, upstream_socket, watch
 from benchmarks.stream.record_streams import load, trace_of, writes_of
+from sidelight.client import padded
 from sidelight.files.disk import write_atomic
+from sidelight.protocols import sse
+from sidelight.protocols.wire_json import dump
 from sidelight.proxy.launch import running
 from sidelight.proxy.shaping.profiles import PROFILES, Buckets
 from sidelight.proxy.shaping.replay import replay
 from sidelight.stream.analysis.classifier import identify, separate
 from sidelight.stream.analysis.features import response_features
-from sidelight.stream.records import Trace
 
-PLAYED = Path(__file__).parents[1] / "out" / "proxy_leakage.json"
+OUT = Path(__file__).parents[1] / "out"
 WHISPER_LEAK = Path(__file__).parents[3] / "shared/data/whisper-leak"
 SETS = ("topics", "fifty-0.3")
-STARTS_A_SECOND = 15
+STARTS_A_SECOND, FIRST_TOKEN_S, TOKENS_A_SECOND = 15, 0.15, 24
 CANDIDATES = [
     ((240, 2), (640, 1.5)),
     ((1000, 4), (4000, 3)),
@@ -39,36 +42,59 @@ CANDIDATES = [
 ]
 
 
-def natural(name):
-    return [row for row in load(name) if row["finish_reason"] == "stop"]
+def paced(name, rate):
+    for row in load(name):
+        if row["finish_reason"] == "stop":
+            events = sse.parse(b"".join(data for _, data in writes_of(row)))
+            reads = [(FIRST_TOKEN_S + n / rate, e.encode().decode()) for n, e in enumerate(events)]
+            yield row | {"set": name, "reads": reads}
 
 
-def play():
-    rows = [row | {"set": name} for name in SETS for row in natural(name)]
+def request_of(row, pad):
+    body = {
+        "model": "lab",
+        "stream": True,
+        "messages": [{"role": "user", "content": row["prompt"]}],
+    }
+    return dump(body | padded(body)["extra_body"] if pad else body)
+
+
+def play(rate=TOKENS_A_SECOND):
+    rows = [row for name in SETS for row in paced(name, int(rate))]
     np.random.default_rng().shuffle(rows)
 
     async def observe(sock, urls):
         async with playing(sock, [writes_of(row) for row in rows]):
             await asyncio.sleep(1.5)
             jobs = [(row, name, n) for n, row in enumerate(rows) for name in urls]
-            seen = [watch(urls[name], n, n / STARTS_A_SECOND) for _, name, n in jobs]
+            seen = [
+                watch(urls[name], n, n / STARTS_A_SECOND, request_of(row, pad=name != "none"))
+                for row, name, n in jobs
+            ]
             for (row, name, _), answer in zip(jobs, await asyncio.gather(*seen), strict=True):
                 assert answer.whole
-                row[name] = [(at_s, len(frame)) for at_s, frame in answer.chunks]
+                row[name] = {
+                    "chunks": [(at_s, len(frame)) for at_s, frame in answer.chunks],
+                    "request": answer.request_bytes,
+                    "response": answer.wire_bytes,
+                }
 
     sock, url = upstream_socket()
     with sock, ExitStack() as stack:
-        options = {name: ("--engine", "vllm", "--profile", name) for name in PROFILES}
-        urls = {name: stack.enter_context(running(url, *options[name])).url for name in PROFILES}
+        urls = {"none": url}
+        for name in PROFILES:
+            options = ("--engine", "vllm", "--profile", name, "--require-padding")
+            urls[name] = stack.enter_context(running(url, *options)).url
         uvloop.run(observe(sock, urls))
-    write_atomic(PLAYED, json.dumps(rows))
+    write_atomic(OUT / f"proxy_leakage_{rate}.json", json.dumps(rows))
 
 
 def buckets_of(profile):
-    """The two numbers that a profile declares, as an observer reads them off a trace."""
+    """The numbers that a profile declares, as an observer reads them off a trace."""
 
     def features(trace):
-        return np.array([profile.start_ms.round_up(trace.gaps[0] * 1000 - 40), len(trace)])
+        start = profile.start_ms.round_up(trace.gaps[0] * 1000 * 0.75)
+        return np.array([start, len(trace), trace.sizes.sum()])
 
     return features
 
@@ -85,38 +111,49 @@ def scored(traces, features=None):
     return f"{value:.1%} ({100 * low:.1f}–{100 * high:.1f}); chance {found.chance:.1%}"
 
 
-def cost(defended, plain):
-    size = sum(trace.sizes.sum() for trace in defended) / sum(trace.sizes.sum() for trace in plain)
-    later_s = np.median([a.gaps.sum() - b.gaps.sum() for a, b in zip(defended, plain, strict=True)])
-    return f"{size:.1f}× the bytes, ends {later_s:.1f} s later"
-
-
-def with_request(rows, traces, features):
+def with_request(rows, seen, requests, features):
     """The request's size beside the response's features: the same observer sees both."""
-    sizes = {id(trace): row["request_bytes"] for row, trace in zip(rows, traces, strict=True)}
-    return lambda trace: np.append(features(trace), sizes[id(trace)])
+    traces = [trace_of(row, [(t, bytes(size)) for t, size in row[seen]["chunks"]]) for row in rows]
+    sizes = {id(trace): row[requests]["request"] for row, trace in zip(rows, traces, strict=True)}
+    return scored(traces, lambda trace: np.append(features(trace), sizes[id(trace)]))
 
 
-def score():
+def cost(rows, name):
+    def total(seen, *parts):
+        return sum(row[seen][part] for row in rows for part in parts)
+
+    def later_s(place):
+        return np.median(
+            [r[name]["chunks"][place][0] - r["none"]["chunks"][place][0] for r in rows]
+        )
+
+    both = total(name, "request", "response") / total("none", "request", "response")
+    return (
+        f"{both:.2f}× the bytes ({total(name, 'response') / total('none', 'response'):.2f}× of "
+        f"responses); starts {later_s(0):.2f} s and ends {later_s(-1):.2f} s later"
+    )
+
+
+def score(rate=TOKENS_A_SECOND, *profiles):
+    played = json.loads((OUT / f"proxy_leakage_{rate}.json").read_text())
     for name in SETS:
-        rows = [row for row in json.loads(PLAYED.read_text()) if row["set"] == name]
-        if not rows:
-            continue
-        plain = list(map(trace_of, rows))
-        print(f"{name}, {len(rows)} answers\n  no defence: {scored(plain)}")
-        for key, profile in PROFILES.items():
-            traces = [trace_of(row, [(t, bytes(size)) for t, size in row[key]]) for row in rows]
-            views = {
-                "every feature": None,
-                "buckets only": buckets_of(profile),
-                "request and every feature": with_request(rows, traces, response_features),
-                "request and buckets": with_request(rows, traces, buckets_of(profile)),
-            }
-            print(f"  {key}: {cost(traces, plain)}")
-            for view, features in views.items():
-                print(f"  {key}, {view}: {scored(traces, features)}", flush=True)
-        requests = [Trace.of([r["request_bytes"]], [0], r["label"], r["group"]) for r in rows]
-        print(f"  request size only: {scored(requests, lambda trace: trace.sizes)}", flush=True)
+        rows = [row for row in played if row["set"] == name]
+        lasting = np.percentile([row["reads"][-1][0] for row in rows], [10, 50, 90]).round(1)
+        print(
+            f"{name}: {len(rows)} answers, lasting {lasting} s at the 10th, 50th and 90th centile"
+        )
+        if not profiles:
+            print(
+                f"  no proxy: {with_request(rows, 'none', 'none', response_features)}", flush=True
+            )
+        for key in profiles or PROFILES:
+            print(f"  {key}: {cost(rows, key)}")
+            for view, requests, features in (
+                ("padded, every size and gap", key, response_features),
+                ("padded, the buckets", key, buckets_of(PROFILES[key])),
+                ("not padded, the buckets", "none", buckets_of(PROFILES[key])),
+            ):
+                print(f"  {key}, {view}: {with_request(rows, key, requests, features)}", flush=True)
 
 
 def whisper_leak():
@@ -129,15 +166,13 @@ def whisper_leak():
 
 
 def buckets():
-    sets = {name: natural(name) for name in SETS} | {"whisper-leak": list(whisper_leak())}
+    rows = list(whisper_leak())
     for start, end in CANDIDATES:
         profile = replace(PROFILES["strict"], start_ms=Buckets(*start), length_ms=Buckets(*end))
-        print(f"start {start[0]}x{start[1]}, end {end[0]}x{end[1]}")
-        for name, rows in filter(lambda item: item[1], sets.items()):
-            traces = [trace_of(row, replay(writes_of(row), profile)) for row in rows]
-            found = scored(traces, buckets_of(profile))
-            print(f"  {name}: {found}; {cost(traces, list(map(trace_of, rows)))}", flush=True)
+        traces = [trace_of(row, replay(writes_of(row), profile)) for row in rows]
+        found = scored(traces, buckets_of(profile))
+        print(f"{start[0]}x{start[1]}, {end[0]}x{end[1]}: {found}", flush=True)
 
 
 if __name__ == "__main__":
-    {"play": play, "score": score, "buckets": buckets}[sys.argv[1]]()
+    {"play": play, "score": score, "buckets": buckets}[sys.argv[1]](*sys.argv[2:])

@@ -18,10 +18,16 @@ from urllib.parse import urlsplit
 import httptools
 import numpy as np
 
-from benchmarks.proxy.loopback_rig import HEAD, SO_TIMESTAMPNS, Seen, characters, steady_answer
+from benchmarks.proxy.loopback_rig import (
+    HEAD,
+    HELLO,
+    SO_TIMESTAMPNS,
+    Seen,
+    characters,
+    steady_answer,
+)
 
 SLOTS = 20  # of a millisecond, so each stream has 50 tokens a second
-BODY = b'{"stream":true,"messages":[{"role":"user","content":"Hello"}]}'
 
 
 @dataclass
@@ -37,7 +43,7 @@ class Client:
         sock.sendall(
             b"POST /v1/chat/completions HTTP/1.1\r\nhost: x\r\nconnection: close\r\n"
             b"authorization: Bearer %s\r\ncontent-length: %d\r\n\r\n%s"
-            % (self.key.encode(), len(BODY), BODY)
+            % (self.key.encode(), len(HELLO), HELLO)
         )
         return sock
 
@@ -83,7 +89,7 @@ def run(listener, clients, tokens, each_second=lambda: None):
                 if not read[0]:
                     reading.pop(fd)[0].close()
             elif fd in asking:
-                if not (data := asking[fd].recv(2**20)) or data.endswith(b"}"):
+                if _has_asked(asking[fd]):
                     poll.unregister(fd)
                     served += 1
                     wheel[served % SLOTS][asking.pop(fd)] = iter(writes)
@@ -95,6 +101,13 @@ def run(listener, clients, tokens, each_second=lambda: None):
     gc.enable()
     for sock in [*asking.values(), *(sock for playing in wheel for sock in playing)]:
         sock.close()
+
+
+def _has_asked(sock):
+    try:
+        return sock.recv(2**18)[-1:] in (b"", b"}")
+    except OSError:
+        return True
 
 
 def _send(sock, script):

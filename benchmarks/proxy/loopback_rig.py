@@ -17,6 +17,7 @@ import httptools
 from sidelight.protocols import sse
 
 SO_TIMESTAMPNS = 35
+HELLO = b'{"stream":true,"messages":[{"role":"user","content":"Hello"}]}'
 HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
 
 
@@ -89,6 +90,7 @@ class Seen:
 
     status: int = 0
     whole: bool = False
+    request_bytes: int = 0
     wire_bytes: int = 0
     chunks: list = field(default_factory=list)
     at_s: float = 0
@@ -106,16 +108,16 @@ class Seen:
         self.whole = True
 
 
-async def watch(url, script=0, after_s=0):
+async def watch(url, script=0, after_s=0, body=HELLO):
     await asyncio.sleep(after_s)
     loop, seen = asyncio.get_running_loop(), Seen()
     parser, ended = httptools.HttpResponseParser(seen), loop.create_future()
     with socket.create_connection(("127.0.0.1", urlsplit(url).port)) as sock:
         sock.setsockopt(socket.SOL_SOCKET, SO_TIMESTAMPNS, 1)
-        body = b'{"stream":true,"messages":[{"role":"user","content":"Hello"}]}'
-        head = b"POST /v1/chat/completions?%d HTTP/1.1\r\nhost: x\r\n" % script
+        head = b"POST /v1/chat/completions?%05d HTTP/1.1\r\nhost: x\r\n" % script
         began_ns = time.time_ns()
-        sock.sendall(head + b"content-length: %d\r\n\r\n%s" % (len(body), body))
+        sock.sendall(request := head + b"content-length: %d\r\n\r\n%s" % (len(body), body))
+        seen.request_bytes = len(request)
 
         def readable():
             data, extra, _, _ = sock.recvmsg(65536, 64)

@@ -80,7 +80,7 @@ async def relay(kind, url, sock):
     upstream = Upstream(Origin.parse(url), idle_s=300)
 
     async def handle(request, client):
-        body = b""
+        body = bytearray()
         while (part := await client.body_part()) is not None:
             body += part
         fields = headers.to_upstream(request.headers)

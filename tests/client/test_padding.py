@@ -70,7 +70,6 @@ def test_the_transport_pads_for_each_client(upstream):
         client.messages.create(**asking("é"))
     with ollama.Client(upstream.url, transport=PaddingTransport()) as client:
         assert client.chat("m", asking("ab")["messages"]).message.content == "hi"
-        client.list()
     assert [headers["content-length"] for headers, _ in upstream.requests[before:]] == ["4096"] * 4
 
 

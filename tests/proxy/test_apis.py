@@ -43,7 +43,7 @@ def test_ollamas_client_reads_the_same_chat(upstream, proxy):
 
     def chatted(url):
         parts = list(ollama_client(url).chat(model, [], stream=True))
-        texts = ["".join(p.message[f] or "" for p in parts) for f in ("thinking", "content")]
+        texts = ["".join(p.message.get(f) or "" for p in parts) for f in ("thinking", "content")]
         calls = [call for part in parts for call in part.message.tool_calls or []]
         return (texts, calls, [parts[-1][name] for name in TOTALS]), parts[-1].prompt_eval_duration
 
@@ -157,7 +157,10 @@ def test_a_stream_starts_without_an_upstream_that_is_long_silent(upstream, patie
     late = Script(chat("late"), before_headers_s=2)
     failed = Script([b'{"error":"no room"}'], 503, JSON, before_headers_s=2)
     bodies = [{"model": upstream.will(script), "stream": True} for script in (late, failed)]
+    loaded = Script([line(True, done_reason="load")], 200, JSON, before_headers_s=2)
+    loading = send_raw(patient.url, {"model": upstream.will(loaded)}, "/api/generate")
     asked = [send_raw(patient.url, body) for body in bodies]
     (_, frames, whole), (status, error, error_whole) = map(read_frames, asked)
     assert (frames[0].strip(b": .\n"), frames[-1].endswith(DONE), whole) == (b"", True, True)
+    assert json.loads(b"".join(read_frames(loading)[1]).splitlines()[-1])["done_reason"] == "load"
     assert (status, b"503: no room" in b"".join(error), error_whole) == (200, True, False)

@@ -67,7 +67,7 @@ def command(
     workers: Annotated[int, _in("Operation", "Processes.", min=1, max=256)] = 1,
     max_streams: Annotated[
         int, _in("Operation", "Requests in progress for each worker.", min=1, max=100_000)
-    ] = 640,
+    ] = 2000,
     max_body_bytes: Annotated[
         int, _in("Operation", "Largest request, or answer that is not streamed.", min=1)
     ] = 16 * 2**20,

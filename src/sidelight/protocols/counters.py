@@ -10,7 +10,7 @@ _CONTENT = frozenset(
     """content text input arguments prompt instructions tools tool_choice response_format action
     environment embedding embeddings context tokens token_ids prompt_token_ids logit_bias logprobs
     top_logprobs prompt_logprobs prompt_cache_key prompt_cache_retention prompt_cache_options
-    cache_control""".split()  # noqa: SIM905
+    cache_control error detail""".split()  # noqa: SIM905
 )
 _PLAIN = frozenset({"id", "object", "created", "model", "index", "type", "role", "finish_reason"})
 _BLOCKS = frozenset(
@@ -18,8 +18,8 @@ _BLOCKS = frozenset(
     kv_transfer_params ec_transfer_params""".split()  # noqa: SIM905
 )
 _COUNTER = re.compile(
-    r"cache|draft|accept|reject|(?:^|_)spec_|specul|(?:^|_)time(?:_|$)|timing|duration|latency|ttft"
-    r"|_ms$|per_sec|_tps$",
+    r"cache|draft|accept|reject|(?:^|_)spec_|specul|time(?!stamp|out|zone)|timing|duration|latency"
+    r"|ttft|_ms$|per_sec|_tps$",
     re.IGNORECASE,
 )
 _STATED_IN_WORDS = re.compile(r"cache_?(?:hit|status)|routed_experts", re.IGNORECASE)

@@ -17,7 +17,7 @@ _BLOCK_FIELDS = {
     "input_json_delta": "partial_json",
 }
 # Clients keep the latest of these: the clock, running totals and vendors' own padding.
-_LATEST_WINS = ("created", "created_at", "usage", "obfuscation", "p")
+_LATEST_WINS = ("created", "created_at", "sequence_number", "usage", "obfuscation", "p")
 
 
 class Delta:
@@ -87,6 +87,8 @@ def take_apart(chunk: Json, form: bytes) -> Delta | None:
             places = _in_message(delta) if isinstance(delta, dict) else [(choice, "text")]
         case {"type": "content_block_delta", "delta": {"type": str(kind)} as delta}:
             places = [(delta, _BLOCK_FIELDS[kind])] if kind in _BLOCK_FIELDS else None
+        case {"type": str(), "delta": str()}:
+            places = [(chunk, "delta")]
         case {"done": False, "message": dict(message)}:
             places = _in_message(message)
         case {"done": False}:

@@ -7,6 +7,8 @@ from typing import Any
 from pydantic_core import from_json
 
 Json = dict[str, Any]
+Body = bytes | bytearray
+"""A large one grows in place: joining megabytes would hold up the proxy's clock."""
 
 PADDING_FIELD = "sidelight_padding"
 _SMALLEST_REQUEST_BYTES = 4096
@@ -15,7 +17,7 @@ _SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode
 
 
-def load(text: str | bytes | bytearray) -> object:
+def load(text: str | Body) -> object:
     """The value in `text`, or None if it is not JSON."""
     try:
         # Three times as fast as `json`. Cached values would be one more cache between tenants.
@@ -24,7 +26,7 @@ def load(text: str | bytes | bytearray) -> object:
         return _with_half_surrogates(text.encode() if isinstance(text, str) else bytes(text))
 
 
-def load_object(text: str | bytes | bytearray) -> Json | None:
+def load_object(text: str | Body) -> Json | None:
     value = load(text)
     return value if isinstance(value, dict) else None
 

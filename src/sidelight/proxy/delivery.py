@@ -22,6 +22,7 @@ except ImportError:  # as on Windows
     Lane = None  # type: ignore[assignment, misc]
 
 _ERROR_CHARACTERS = 500
+_ONE_WRITE = 256 * 1024
 _LANE_BYTES = 128 * 1024  # a lane does not see that its client has stopped reading
 
 
@@ -38,9 +39,10 @@ class Shaped:
         self._client, self._profile, self._metrics = client, metronome.profile, metrics
         self._loop = asyncio.get_running_loop()
         self._done: asyncio.Future[None] = self._loop.create_future()
-        self._ticks = self._heard_tick = self._due_tick = 0
+        self._ticks = self._heard_tick = self._due_tick = self._size = 0
         self._head: tuple[int, Headers] | None = None
-        self._frame = self._body = b""
+        self._frame = b""
+        self._body: list[bytes] = []
         self._shaper: Shaper | None = None
         self._reply: Reply | None = None
         self._expected: Callable[[], Shaper] | None = None
@@ -75,18 +77,27 @@ class Shaped:
     async def whole(self, status: int, fields: Headers, body: bytes, *, brief: bool) -> None:
         """Trailing spaces, which JSON ignores, fill the body's bucket."""
         profile, client, self._expected = self._profile, self._client, None
-        if self._shaper:  # its status has left already
-            self._shaper.fail("upstream_status", _as_message(status, body))
-            await self._done
-            return
+        if self._shaper:
+            return await self._in_the_stream(self._shaper, status, body)
         waits = profile.start_ms if brief or status >= 400 else profile.length_ms
-        padded = b"".join([body, *_spaces(profile.size_bytes.round_up(len(body)) - len(body))])
-        self._head, self._body = (status, fields + headers.UNTOUCHED), padded
+        size = self._size = profile.size_bytes.round_up(len(body))
+        self._head = status, fields + headers.UNTOUCHED
+        self._body = (
+            [body.ljust(size)] if size <= _ONE_WRITE else [body, *_spaces(size - len(body))]
+        )
         self._due_tick = next(b for b in waits.boundaries(profile.tick_ms) if b > self._ticks)
         await self._done
-        if self._body:
-            await client.write_last(self._body)
-        self._metrics.sent_bytes.inc(len(padded))
+        self._metrics.sent_bytes.inc(size)
+        return await client.write_last(*self._body) if self._body else None
+
+    async def _in_the_stream(self, shaper: Shaper, status: int, body: bytes) -> None:
+        """A whole answer, for a stream that has started without the upstream."""
+        if status < 300 and type(shaper.answer.framing) is JsonLines:  # Ollama has loaded a model
+            shaper.feed(body.replace(b"\n", b" "))
+            shaper.end()
+        else:
+            shaper.fail("upstream_status", _as_message(status, body))
+        await self._done
 
     def leave(self) -> None:
         self.make = self.write = _gone
@@ -177,13 +188,12 @@ class Shaped:
         assert self._head is not None
         client, (status, fields) = self._client, self._head
         if client.started and status >= 400:
-            self._body = b""  # too late for its status, so the response is cut
+            self._body = []  # too late for its status, so the response is cut
         elif not client.started:
-            client.start(status, fields, len(self._body))
-        if 0 < len(self._body) <= self._profile.size_bytes.first:
-            client.write(self._body)
+            client.start(status, fields, self._size)
+        if self._body and self._size <= _ONE_WRITE:
+            client.write(self._body.pop())
             client.finish()
-            self._body = b""
         self._end()
 
     def _end(self) -> None:
@@ -235,15 +245,18 @@ class Unshaped:
         pass
 
     async def stream(self, reply: Reply, answer: Answer, frame_scale: int) -> Answer:
-        client = self._client
-        await asyncio.sleep(self._jitter_s)
-        client.start(reply.status, _stream_headers(reply))
+        client, jitter_s = self._client, self._jitter_s
         while not answer.over:
             try:
                 data = await reply.read()
                 pieces = answer.end() if data is None else answer.feed(data)
             except UpstreamError as error:
                 data, pieces = None, answer.fail(error.code, str(error))
+            if pieces and jitter_s:
+                await asyncio.sleep(jitter_s)
+                jitter_s = 0
+            if not client.started:
+                client.start(reply.status, _stream_headers(reply))
             if data and not pieces and data.startswith((b":", b" ", b"\n")):  # a ping
                 client.write(answer.framing.pad(b"", max(1, answer.framing.shortest_padding)))
             for piece in pieces:
@@ -278,8 +291,8 @@ def _stream_headers(reply: Reply) -> Headers:
     return headers.to_client(reply.headers) + headers.UNTOUCHED
 
 
-def _spaces(size: int, block: bytes = b" " * 2**16) -> list[bytes]:
-    return [block] * (size // len(block)) + [block[: size % len(block)]]
+def _spaces(size: int) -> list[bytes]:
+    return [b" " * _ONE_WRITE] * (size // _ONE_WRITE) + [b" " * (size % _ONE_WRITE)]
 
 
 def _as_message(status: int, body: bytes) -> str:

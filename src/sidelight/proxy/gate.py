@@ -26,7 +26,6 @@ _BODY_S = 60
 _UPLOADS = 8
 """A worker holds this many of the largest bodies, not counting each body's first bytes."""
 _UNCOUNTED_BYTES = 64 * 1024
-_SMALL_PART_BYTES = 1024
 _OVERLOADED_S = 0.1  # a client that retries at once would otherwise take all of the worker's time
 
 
@@ -77,7 +76,7 @@ class Gate:
             raise Refusal(403, "route_closed", message)
         settings, tenant = self._settings, self._tenant(request, route, client)
         with ExitStack() as upload:
-            incoming = Incoming(request, route, tenant, b"", upload.close)
+            incoming = Incoming(request, route, tenant, bytearray(), upload.close)
             limit = settings.max_body_bytes
             incoming.body = await self._read_body(request, client, tenant.label, upload, limit)
             if not self._streams.admit(tenant.label):
@@ -107,21 +106,18 @@ class Gate:
 
     async def _read_body(
         self, request: Request, client: Connection, tenant: str, upload: ExitStack, limit: int
-    ) -> bytes:
+    ) -> bytearray:
         """`upload` is left holding the body's share of the worker's memory."""
-        size, counted, parts = 0, 0, [b""]
+        body, counted = bytearray(), 0
         upload.callback(lambda: self._uploads.give_back(tenant, counted))
         declared = int(headers.value_of(request.headers, b"content-length") or 0)
         try:
             async with asyncio.timeout(_BODY_S):
-                while max(size, declared) <= limit:
+                while max(len(body), declared) <= limit:
                     if (part := await client.body_part()) is None:
-                        return b"".join(parts)
-                    parts.append(
-                        parts.pop() + part if len(parts[-1]) < _SMALL_PART_BYTES else bytes(part)
-                    )
-                    size += len(part)
-                    if size > _UNCOUNTED_BYTES:
+                        return body
+                    body += part
+                    if _UNCOUNTED_BYTES < len(body) <= limit:
                         if not self._uploads.take(tenant, len(part)):
                             raise Refusal(503, "overloaded", "too many large uploads; try again")
                         counted += len(part)
@@ -137,7 +133,7 @@ class Gate:
             reply = await self._upstream.ask(
                 method, target, headers.to_upstream(fields), incoming.body
             )
-            incoming.body = b""
+            incoming.body.clear()
             with closing(reply):
                 await delivery.untouched(reply, client)
         except UpstreamError as error:

@@ -17,6 +17,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
+from sidelight.protocols.wire_json import Body
 from sidelight.proxy.http.errors import Refusal
 
 T = TypeVar("T")
@@ -32,9 +33,7 @@ class Offload:
     def __init__(self) -> None:
         self._large, self._huge = _Child(), _Child()
 
-    async def run(
-        self, tenant: str, work: Callable[[bytes, Any], T], body: bytes, how: object
-    ) -> T:
+    async def run(self, tenant: str, work: Callable[[Body, Any], T], body: Body, how: object) -> T:
         if len(body) <= _INLINE_BYTES:
             return work(body, how)
         child = self._large if len(body) <= _HUGE_BYTES else self._huge
@@ -94,7 +93,7 @@ def _work_until_the_parent_ends() -> None:
             sys.stdout.buffer.flush()
 
 
-def _done(work: Callable[[bytes, Any], object], body: bytes, how: object) -> object:
+def _done(work: Callable[[Body, Any], object], body: Body, how: object) -> object:
     try:
         return work(body, how)
     except Refusal as refusal:

@@ -1,5 +1,6 @@
 """One shaped request, from the client's body to the last byte of the answer."""
 
+import asyncio
 import logging
 import random
 import re
@@ -18,7 +19,7 @@ from sidelight.proxy.http import headers
 from sidelight.proxy.http.connection import Connection, Request
 from sidelight.proxy.http.errors import Refusal, UpstreamError
 from sidelight.proxy.http.reply import Reply
-from sidelight.proxy.http.upstream import Upstream
+from sidelight.proxy.http.upstream import KEEP_BODY_S, SMALL_BYTES, Upstream
 from sidelight.proxy.metrics import Metrics
 from sidelight.proxy.offload import Offload
 from sidelight.proxy.policy.alerts import ACCEPTANCE, SWEEP_VARIANTS, Alerts
@@ -47,9 +48,12 @@ class Incoming:
     request: Request
     route: Route
     tenant: Tenant
-    body: bytes
+    body: bytearray
     uploaded: Callable[[], None]
     """Gives the body's share of memory back."""
+
+    def forget_body(self) -> None:
+        self.body = bytearray()
 
 
 class _Asked(NamedTuple):
@@ -107,10 +111,11 @@ class Relay:
         if settings.isolation == "auto" and is_guessed(engine) and incoming.route.cached:
             modes.append("prefix")  # for an upstream that refuses fields it does not know
         for mode in modes:
-            reply, asked = await self._ask(incoming, self._rules(incoming, engine, mode), delivery)
+            rules = self._rules(incoming, engine, mode)
+            reply, asked = await self._ask(incoming, rules, delivery, last=mode == modes[-1])
             with closing(reply):
-                if mode == modes[-1] or reply.status not in (400, 422):
-                    incoming.body = b""  # a long answer should not keep a large request in memory
+                if reply.status not in (400, 422):
+                    incoming.forget_body()
                 framing = framing_of(reply.header(b"content-type"), asked.idle_line)
                 if framing and reply.status < 300:
                     answer = self._answer(framing, asked)
@@ -122,13 +127,14 @@ class Relay:
                 body = await reply.read_all(settings.max_body_bytes)
             if not (incoming.body and self._refuses_fields(body)):
                 break
-        body, is_json, drafts = await self.offload.run(
+        cleaned, is_json, drafts = await self.offload.run(
             tenant.label, clean_whole, body, asked.cleaner
         )
+        body.clear()
         if reply.status == 200 and b"json" in reply.header(b"content-type") and not is_json:
             raise UpstreamError("upstream_invalid", "the upstream's answer is not whole JSON")
         self._watch_acceptance(tenant, drafts)
-        await delivery.whole(reply.status, fields, body, brief=incoming.route.api is None)
+        await delivery.whole(reply.status, fields, cleaned, brief=incoming.route.api is None)
         return "ok" if reply.status < 400 else "upstream_status"
 
     async def _engine(self, incoming: Incoming) -> Engine:
@@ -155,12 +161,16 @@ class Relay:
         )
 
     async def _ask(
-        self, incoming: Incoming, rules: Rules, delivery: Shaped | Unshaped
+        self, incoming: Incoming, rules: Rules, delivery: Shaped | Unshaped, *, last: bool
     ) -> tuple[Reply, _Asked]:
         request, tenant = incoming.request, incoming.tenant
         asked_at = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
         sent = await self.offload.run(tenant.label, rewrite, incoming.body, rules)
         incoming.uploaded()
+        if last:  # a long answer should not keep a large request in memory
+            incoming.forget_body()
+        elif len(incoming.body) > SMALL_BYTES:
+            asyncio.get_running_loop().call_later(KEEP_BODY_S, incoming.forget_body)
         if sent.sketch is not None and self._alerts.sweep(
             tenant.label, sent.sketch, time.monotonic()
         ):
@@ -178,7 +188,7 @@ class Relay:
     def _answer(self, framing: Framing, asked: _Asked) -> Answer:
         return Answer(framing, asked.cleaner, self._settings.max_event_bytes)
 
-    def _refuses_fields(self, error: bytes) -> bool:
+    def _refuses_fields(self, error: bytearray) -> bool:
         named = b"cache_salt" in error or b"cache_prompt" in error
         if not (named and _UNKNOWN_FIELD.search(error[: 2**14])):
             return False

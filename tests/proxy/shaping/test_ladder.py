@@ -154,3 +154,14 @@ def test_a_tag_that_the_model_spells_out_is_removed_and_nothing_else(parts, step
     frames = replay(at_rate(chat(*tokens), 9 if slowly else 900), BALANCED, answer=answer)
     got = "".join(body["choices"][0]["delta"].get("content", "") for body in bodies(joined(frames)))
     assert got == text.replace(TAG, "")
+
+
+def test_nor_does_it_come_back_in_numbered_events():
+    kind = "response.output_text.delta"
+    events = [typed(kind, delta=text, sequence_number=n) for n, text in enumerate([*TAG, "a", "b"])]
+    frames = replay(
+        at_rate([*events, typed("response.completed")]),
+        BALANCED,
+        answer=Answer(cleaner=Cleaner(TAG)),
+    )
+    assert [body.get("delta") for body in bodies(joined(frames))] == ["", "a", "b", None]

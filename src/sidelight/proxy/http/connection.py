@@ -99,12 +99,14 @@ class Connection(Peer):
         if not (self._head_only or self.transport.is_closing()):
             self.transport.write(b"%x\r\n%s\r\n" % (len(part), part) if self.chunked else part)
 
-    async def write_last(self, body: bytes) -> None:
-        """The rest of the body, however large."""
-        if self.chunked and body:
-            self._write(b"%x\r\n" % len(body))
-        await self.send(b"" if self._head_only else body)
-        if self.chunked and body:
+    async def write_last(self, *parts: bytes) -> None:
+        """The rest of the body, however large, as one chunk."""
+        size = 0 if self._head_only else sum(map(len, parts))
+        if self.chunked and size:
+            self._write(b"%x\r\n" % size)
+        for part in parts if size else ():
+            await self.send(part)
+        if self.chunked and size:
             self._write(b"\r\n")
         self.finish()
 

@@ -4,6 +4,8 @@ import asyncio
 from collections.abc import Callable
 from typing import cast
 
+from sidelight.protocols.wire_json import Body
+
 _SLICE_BYTES = 256 * 1024
 
 
@@ -15,7 +17,7 @@ class Peer(asyncio.Protocol):
         self._loop = asyncio.get_running_loop()
         self._waiter: asyncio.Future[None] | None = None
 
-    async def send(self, data: bytes) -> None:
+    async def send(self, data: Body) -> None:
         """In slices, since copying or encrypting megabytes at once would hold up the clock."""
         for start in range(0, len(data), _SLICE_BYTES):
             while self.stalled and self._takes_more():

@@ -97,15 +97,15 @@ class Reply(Peer):
                 await self._wait()
         return data
 
-    async def read_all(self, limit: int) -> bytes:
-        parts, size = [], 0
+    async def read_all(self, limit: int) -> bytearray:
+        body = bytearray()
         while data := await self.read():
-            parts.append(data)
+            body += data
             self.keep_time()
-            if (size := size + len(data)) > limit:
+            if len(body) > limit:
                 message = f"the upstream's answer is over {limit:,} bytes (see --max-body-bytes)"
                 raise UpstreamError("upstream_body_too_large", message)
-        return b"".join(parts)
+        return body
 
     def close(self) -> None:
         self._polled, self._parser = -1, _NO_PARSER  # or the two would keep each other alive

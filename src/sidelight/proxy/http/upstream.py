@@ -20,6 +20,9 @@ from sidelight.proxy.http.reply import Reply
 
 log = logging.getLogger("sidelight.proxy")
 
+KEEP_BODY_S = 3
+"""How long a large request stays in memory, in case it must be sent again."""
+SMALL_BYTES = 64 * 1024
 _CONNECT_S = 10
 _PRINTABLE = re.compile(r"[!-~]*")
 _REDIRECTS = (301, 302, 303, 307, 308)
@@ -82,9 +85,9 @@ class Upstream:
         if origin.tls:
             self._tls()
 
-    async def ask(self, method: str, target: bytes, headers: Headers, body: bytes) -> Reply:
-        """A reply whose headers have come, which the caller closes."""
-        origin = self.origin
+    async def ask(self, method: str, target: bytes, headers: Headers, body: bytearray) -> Reply:
+        """A reply whose headers have come, which the caller closes. `body` may be emptied."""
+        origin, size = self.origin, len(body)
         if origin.query and b"?" not in target:
             target += b"?" + origin.query.encode()
         for _ in range(_MOST_REDIRECTS):
@@ -97,11 +100,13 @@ class Upstream:
             reply.close()
             origin, target = further
             if reply.status == 303 and method != "HEAD":
-                method, body = "GET", b""
+                method, body, size = "GET", bytearray(), 0
+            elif len(body) < size:
+                raise UpstreamError("upstream_invalid", "the upstream redirected too late")
         raise UpstreamError("upstream_invalid", "the upstream redirects in a circle")
 
     async def _ask_once(
-        self, origin: Origin, method: str, target: bytes, headers: Headers, body: bytes
+        self, origin: Origin, method: str, target: bytes, headers: Headers, body: bytearray
     ) -> Reply:
         lines = [
             b"%s %s HTTP/1.1" % (method.encode(), target),
@@ -113,12 +118,21 @@ class Upstream:
         ]
         reply = Reply(self._idle_s, self._keep_time, head_only=method == "HEAD")
         await self._connect(origin, reply)
+        timer = None
         try:
-            await reply.send(b"\r\n".join([*lines, b"", body]))
+            if len(body) <= SMALL_BYTES:
+                await reply.send(b"\r\n".join([*lines, b"", body]))
+            else:
+                await reply.send(b"\r\n".join([*lines, b"\r\n"]))
+                await reply.send(body)
+                timer = asyncio.get_running_loop().call_later(KEEP_BODY_S, body.clear)
             await reply.head()
         except BaseException:
             reply.close()
             raise
+        finally:
+            if timer:
+                timer.cancel()
         return reply
 
     async def _connect(self, origin: Origin, reply: Reply) -> None:

@@ -16,7 +16,7 @@ class Shares:
     """A tenant may take more while it holds less than four times what is free.
 
     Alone, it gets four fifths. A newcomer finds room at once, and tenants that all want more come
-    to hold the same, as what they held ends (Choudhury and Hahne's dynamic threshold).
+    to hold about the same, as what they held ends (Choudhury and Hahne's dynamic threshold).
     """
 
     def __init__(self, total: int) -> None:

@@ -76,9 +76,11 @@ class EngineFinder:
         recent = found and (int(found[1]), int(found[2])) >= since
         return replace(engine, unsalted_apis=()) if recent else engine
 
-    async def _get(self, route: str, credentials: Headers) -> tuple[int, str, bytes]:
+    async def _get(self, route: str, credentials: Headers) -> tuple[int, str, bytearray]:
         path = self._upstream.origin.base_path.removesuffix("/v1") + route
-        with closing(await self._upstream.ask("GET", path.encode(), credentials, b"")) as reply:
+        with closing(
+            await self._upstream.ask("GET", path.encode(), credentials, bytearray())
+        ) as reply:
             page = await reply.read_all(_PAGE_BYTES)
             return reply.status, reply.header(b"server").decode("latin-1"), page
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from sidelight.protocols import APIS
 from sidelight.protocols.counters import SWITCHES
-from sidelight.protocols.wire_json import PADDING_FIELD, Json, dump, load_object, padded_size
+from sidelight.protocols.wire_json import PADDING_FIELD, Body, Json, dump, load_object, padded_size
 from sidelight.proxy.http.errors import Refusal
 from sidelight.proxy.policy.alerts import Sketch, sketch
 from sidelight.proxy.policy.isolation import CACHE_FIELDS, Isolation
@@ -25,7 +25,7 @@ class Rules(NamedTuple):
 
 
 class Rewritten(NamedTuple):
-    body: bytes
+    body: bytearray
     tag: str = ""
     """Empty unless the prompt has it."""
     frame_scale: int = 1
@@ -34,7 +34,7 @@ class Rewritten(NamedTuple):
     sketch: Sketch | None = None
 
 
-def rewrite(body: bytes, rules: Rules) -> Rewritten:
+def rewrite(body: Body, rules: Rules) -> Rewritten:
     request = load_object(body)
     if request is None:
         raise Refusal(400, "invalid_json", "the request's body is not a JSON object")
@@ -44,7 +44,7 @@ def rewrite(body: bytes, rules: Rules) -> Rewritten:
     for field in SWITCHES if rules.keeps_cache_fields else SWITCHES + CACHE_FIELDS:
         request.pop(field, None)
     if rules.api is None:
-        return Rewritten(dump(request | rules.isolation.fields))
+        return Rewritten(bytearray(dump(request | rules.isolation.fields)))
     api, (fields, tagged, instead) = APIS[rules.api], rules.isolation
     counts = sketch(request) if rules.sketched else None
     if tagged and not tag_prompt(request, api, rules.tag):
@@ -55,7 +55,7 @@ def rewrite(body: bytes, rules: Rules) -> Rewritten:
     if rules.max_draft is not None:
         cap_draft_window(request, rules.max_draft)
     return Rewritten(
-        body=dump(request | fields),
+        body=bytearray(dump(request | fields)),
         tag=rules.tag if tagged else "",
         frame_scale=frame_scale(api, request),
         streams=request.get("stream", api.at_root) is True,

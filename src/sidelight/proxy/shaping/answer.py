@@ -12,6 +12,7 @@ from sidelight.proxy.shaping.envelope import Envelope, envelope_of
 from sidelight.proxy.shaping.framing import EventStream, Framing
 
 _MAX_CHOICES = 1024
+_LONGEST_SAMPLE = 16 * 1024  # of a text whose envelope is worth finding
 _TYPE_PREFIXES = tuple(prefix for api in APIS.values() for prefix in api.type_prefixes)
 _PREAMBLE_TYPES = {kind for api in APIS.values() for kind in api.preamble_types}
 _CLOSING_TYPES = {kind for api in APIS.values() for kind in api.closing_types}
@@ -22,8 +23,8 @@ class Role(Enum):
     PREAMBLE = auto()
     """Sent before the model has produced anything."""
     OUTPUT = auto()
-    FIRST_OUTPUT = auto()
-    """Clients build their result around a choice's first chunk, so nothing merges into it."""
+    LONE_OUTPUT = auto()
+    """Not merged: a choice's first chunk, which clients build on, and numbered events."""
     CLOSING = auto()
     """A client may hang up on seeing it, which would show when the answer really ended."""
     LAST_OUTPUT = auto()
@@ -82,7 +83,7 @@ class Answer:
         self.envelope = None
         if last and last.role is Role.OUTPUT and isinstance(last.event, Delta):
             field, opening = last.event.only_field, self._cleaner.tag[:1].encode()
-            if field and not self._withheld:
+            if field and not self._withheld and last.event.size < _LONGEST_SAMPLE:
                 self.envelope = envelope_of(self.framing.encode(events[-1]), field, opening)
         return pieces
 
@@ -121,8 +122,12 @@ class Answer:
             self.drafts = drafts_in(body) or self.drafts
         self._edited = self._cleaner.edit(body)
         role = self._role(body, event.name)
-        continues = role in (Role.OUTPUT, Role.FIRST_OUTPUT) and event.id is None
-        if continues and (delta := take_apart(body, self.framing.form(event.name))):
+        has_text = role is Role.OUTPUT or (role is Role.LONE_OUTPUT and self._cleaner.tag)
+        if (
+            has_text
+            and event.id is None
+            and (delta := take_apart(body, self.framing.form(event.name)))
+        ):
             return Piece(role, delta)
         if self._edited:
             event = event._replace(data=dump(body).decode())
@@ -152,7 +157,7 @@ class Answer:
                 output |= any(value for key, value in delta.items() if key != "role")
         if finish:
             return Role.LAST_OUTPUT if output else Role.CLOSING
-        return (Role.FIRST_OUTPUT if first else Role.OUTPUT) if output else Role.PREAMBLE
+        return (Role.LONE_OUTPUT if first else Role.OUTPUT) if output else Role.PREAMBLE
 
     def _role_of_type(self, kind: str) -> Role:
         self._typed |= kind.startswith(_TYPE_PREFIXES)
@@ -161,6 +166,8 @@ class Answer:
             return Role.CLOSING
         if kind in _PREAMBLE_TYPES:
             return Role.PREAMBLE
+        if kind.endswith(".delta"):
+            return Role.LONE_OUTPUT
         return Role.OUTPUT if kind.endswith("delta") else Role.OTHER
 
     def _untagged(self, pieces: list[Piece]) -> list[Piece]:

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from sidelight.protocols.counters import Drafts, drafts_in, remove_counters
-from sidelight.protocols.wire_json import Json, dump, load
+from sidelight.protocols.wire_json import Body, Json, dump, load
 
 
 class Cleaner(NamedTuple):
@@ -38,9 +38,9 @@ class Cleaned(NamedTuple):
     drafts: Drafts | None
 
 
-def clean_whole(body: bytes, cleaner: Cleaner) -> Cleaned:
+def clean_whole(body: Body, cleaner: Cleaner) -> Cleaned:
     answer = load(body)
     drafts = drafts_in(answer) if isinstance(answer, dict) else None
     if cleaner.edit(answer) if isinstance(answer, dict) else remove_counters(answer):
         body = dump(answer)
-    return Cleaned(cleaner.untag(body), isinstance(answer, dict | list), drafts)
+    return Cleaned(cleaner.untag(bytes(body)), isinstance(answer, dict | list), drafts)

@@ -22,7 +22,7 @@ _MERGE_FRAMES = 3  # a client sees nothing of an event until its last frame
 _MERGE_REACH = 16
 # A stream climbs when its backlog is more frames than this, and than an eighth of those so far.
 _LAG_FRAMES = 8
-_OUTPUT = (Role.OUTPUT, Role.FIRST_OUTPUT, Role.LAST_OUTPUT)
+_OUTPUT = (Role.OUTPUT, Role.LONE_OUTPUT, Role.LAST_OUTPUT)
 
 
 class Shaper:
