@@ -4,7 +4,7 @@
     python -m benchmarks.proxy.leakage score [TOKENS_A_SECOND]   what that gives away, and its cost
     python -m benchmarks.proxy.leakage buckets    other buckets, on the shaper's virtual clock
 
-The answers are those of `benchmarks.stream.record_streams --no-draft`, less any that were cut short.
+The answers are those of `benchmarks.stream.record_streams --no-draft`, less any cut short.
 They are played at one steady pace, so that no noise in an engine's speed hides their length.
 """
 

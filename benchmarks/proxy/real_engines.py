@@ -12,9 +12,16 @@ from benchmarks.stream.llama_server import SMALL, free_port
 from sidelight.lab.llama_cpp import gguf_file
 from sidelight.probes.process import launched
 
+# The example is what makes so small a model call a tool.
 JINJA = """{% if tools %}<|im_start|>system
 Tools:{% for tool in tools %}
 {{ tool | tojson }}{% endfor %}<|im_end|>
+<|im_start|>user
+What is the weather in Paris?<|im_end|>
+<|im_start|>assistant
+<tool_call>
+{"name": "weather", "arguments": {"city": "Paris"}}
+</tool_call><|im_end|>
 {% endif %}{% for message in messages %}<|im_start|>{{ message.role }}
 {{ message.content or "" }}{% for call in message.tool_calls or [] %}<tool_call>
 {"name": "{{ call.function.name }}", "arguments": {{ call.function.arguments | tojson }}}

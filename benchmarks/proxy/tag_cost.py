@@ -7,6 +7,8 @@ would, by a new tenant each time. A prompt with one more space shows what any ch
 """
 
 import os
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import httpx
 from scipy import stats
@@ -34,7 +36,7 @@ QUESTIONS = [
 ]
 
 
-def ask(client, question, change):
+def ask(client, change, question):
     body = {"messages": [{"role": "user", "content": question}], "temperature": 0, "max_tokens": 20}
     if change:
         tag_prompt(body, APIS["chat"], change())
@@ -48,10 +50,15 @@ if __name__ == "__main__":
         "a space": lambda: " ",
         "tag": lambda: stranger(os.urandom(9), "").tag,
     }
-    with llama_cpp() as url, httpx.Client(base_url=url, timeout=600, trust_env=False) as client:
+    with (
+        llama_cpp("-np", "16", "-kvu") as url,
+        httpx.Client(base_url=url, timeout=600, trust_env=False) as client,
+        ThreadPoolExecutor(16) as pool,
+    ):
         before = None
         for name, change in changes.items():
-            texts, tokens = zip(*(ask(client, q, change) for q, _ in QUESTIONS), strict=True)
+            answers = pool.map(partial(ask, client, change), [q for q, _ in QUESTIONS])
+            texts, tokens = zip(*answers, strict=True)
             right = [
                 b.lower() in text.lower() for text, (_, b) in zip(texts, QUESTIONS, strict=True)
             ]

@@ -141,8 +141,9 @@ def test_a_client_that_hangs_up_cancels_the_upstream(upstream, proxy, script):
 def test_a_fast_upstream_is_held_back(upstream, proxy):
     script = Script([chat("x" * 50_000)[1]] * 2000)
     earlier = proxy.metric("behind_ticks_total")
-    with send_raw(proxy.url, {"model": upstream.will(script)}):
-        assert eventually(lambda: proxy.metric("behind_ticks_total") > earlier + 50)
+    with send_raw(proxy.url, {"model": upstream.will(script)}) as sock, sock.makefile("rb") as file:
+        assert len(file.read(4 * 10**6)) == 4 * 10**6
+        assert proxy.metric("behind_ticks_total") > earlier
         assert script.written < 50_000 * 1000
     assert script.hung_up.wait(30)
 

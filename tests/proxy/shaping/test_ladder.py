@@ -3,7 +3,7 @@
 import json
 import math
 from dataclasses import replace
-from itertools import product
+from itertools import dropwhile, islice, product
 
 import pytest
 from hypothesis import given, settings
@@ -57,8 +57,8 @@ def test_a_large_closing_event_leaves_early_but_ends_last():
 def test_a_fast_engine_ends_within_one_bucket_of_its_own_end(rate, seconds):
     events = chat(*["word"] * int(rate * seconds))
     frames = replay(at_rate(events, rate), BALANCED)
-    own = replay(at_rate(chat("a"), 3 / seconds), BALANCED)
-    assert len(frames) <= math.ceil(1.51 * len(own))
+    ends = dropwhile(lambda n: 0.16 + n * 0.08 < 0.1 + seconds, BALANCED.length_ms.boundaries(80))
+    assert len(frames) in islice(ends, 2)
     assert spelled_out(joined(frames)) == spelled_out(b"".join(events))
 
 
@@ -108,7 +108,7 @@ def test_the_stated_bits_cover_every_shape():
 
 
 def as_lines(reads, frame_bytes=512, tag=""):
-    answer = Answer(JsonLines(said("").strip()), Cleaner(tag))
+    answer = Answer(JsonLines(said("").strip().replace(b".123456789", b"")), Cleaner(tag))
     return replay(reads, replace(BALANCED, frame_bytes=frame_bytes), answer=answer)
 
 

@@ -20,7 +20,7 @@ _HELD_BYTES = 2**20
 _ENVELOPE_BYTES = 256
 _MERGE_FRAMES = 3  # a client sees nothing of an event until its last frame
 _MERGE_REACH = 16
-# A stream climbs when its backlog is more frames than this, and than an eighth of those so far.
+# A stream may lag by this many frames, or an eighth of those so far, if the next bucket holds them.
 _LAG_FRAMES = 8
 _OUTPUT = (Role.OUTPUT, Role.LONE_OUTPUT, Role.LAST_OUTPUT)
 
@@ -112,7 +112,7 @@ class Shaper:
 
     def _climb(self) -> None:
         backlog = self._queued_bytes + len(self._out) + self._held_bytes
-        lag_frames = max(_LAG_FRAMES, self._frames // _LAG_FRAMES)
+        lag_frames = min(max(_LAG_FRAMES, self._frames // _LAG_FRAMES), self._length - self._frames)
         while self._rungs and (self.full or backlog > lag_frames * self.frame_bytes):
             self.frame_bytes = self._rungs.pop(0)
 
