@@ -202,7 +202,7 @@ def test_one_connection_takes_requests_in_a_row_and_one_that_expects_100(upstrea
     with socket.create_connection(("127.0.0.1", httpx.URL(proxy.url).port), 60) as sock:
         sock.sendall(head + b"expect: 100-continue\r\n\r\n")
         assert sock.recv(99).startswith(b"HTTP/1.1 100 ")
-        listing = b"HEAD /v1/models HTTP/1.1\r\nhost: x\r\n\r\n"
+        listing = b"GET /v1/models HTTP/1.1\r\nhost: x\r\n\r\n"
         sock.sendall(body + listing + head + b"connection: close\r\n\r\n" + body)
         assert sock.makefile("rb").read().count(b"HTTP/1.1 200 ") == 3
 
