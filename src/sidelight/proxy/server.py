@@ -45,7 +45,8 @@ def serve(settings: Settings, listener: Listener) -> None:
 
 
 def _supervise(settings: Settings, listener: Listener, sock: socket.socket) -> None:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for number in (signal.SIGINT, signal.SIGTERM):  # a background job starts with SIGINT ignored
+        signal.signal(number, signal.default_int_handler)
     workers: dict[int, BaseProcess] = {}
     try:
         while True:
