@@ -96,3 +96,9 @@ def test_a_timer_close_to_a_whole_number_of_steps_is_no_leak(period_s):
 def test_one_pair_of_writes_where_reasoning_ends_is_no_run():
     engine = Engine(surfaces=("chat",), stops_early=True, reasoning="parts", reasoning_tokens=9)
     assert audit(engine, CHECK, release="paced", release_every=4).verdict == "clear"
+
+
+def test_merged_runs_show_though_reasoning_has_another_envelope():
+    drafting = {"speculation": "one token", "acceptance": "alike", "merges_steps": True}
+    engine = Engine(surfaces=("chat",), reasoning="both", reasoning_tokens=8, **drafting)
+    assert audit(engine, CHECK, padding="none").verdict == "leak"

@@ -10,6 +10,7 @@ import re
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Literal
 
 import numpy as np
@@ -74,8 +75,7 @@ def steps_of(replies: Sequence[Reply], limit: int) -> list[Steps]:
     """A run sent in one write shows only through its size, so it counts only where sizes tell."""
     merged = any(_TWO_WORDS.search(t) for r in replies for c in r.chunks for t in c.texts)
     writes = [_writes(reply, merged) for reply in replies]
-    centred = np.concatenate([each[:, 1:3] - each[:, 1:3].mean(0) for each in writes])
-    tell = centred.std(0).all() and np.corrcoef(centred.T)[0, 1] > _SIZES_TELL
+    tell = _sizes_tell(replies, merged)
     found = []
     for reply, each in zip(replies, writes, strict=True):
         times, (pieces, letters) = each[:, 0], each[:, 2:].astype(np.intp).T
@@ -93,6 +93,17 @@ def steps_of(replies: Sequence[Reply], limit: int) -> list[Steps]:
         letters = np.add.reduceat(letters, starts)
         found.append(Steps(runs, times[starts], tokens, is_counted, missing / len(runs), letters))
     return found
+
+
+def _sizes_tell(replies: Sequence[Reply], merged: bool) -> bool:
+    """Each answer, and each kind of output in it, has an envelope of its own."""
+    centred = [np.zeros((1, 2))]
+    for reply in replies:
+        for _, alike in groupby(reply.deliveries, lambda each: each.last.kinds):
+            rows = np.array([(each.size, _pieces(each.last.texts, merged)) for each in alike])
+            centred.append(rows - rows.mean(0))
+    both = np.concatenate(centred)
+    return bool(both.std(0).all() and np.corrcoef(both.T)[0, 1] > _SIZES_TELL)
 
 
 def _writes(reply: Reply, merged: bool) -> NDArray[np.float64]:
