@@ -1,10 +1,10 @@
 """A real engine with and without the constant-time sampler, as the `openai` client sees it.
 
-    python benchmarks/sampler/engines.py llama-cpp llama-server -m MODEL.gguf -np 1 --no-cache-prompt
+    python benchmarks/sampler/engines.py llama-cpp llama-server -m MODEL.gguf -np 1
     python benchmarks/sampler/engines.py vllm vllm serve MODEL
 
 Both servers run at once, and requests take turns, so that a noisy machine slows both alike. A
-quantised model's logits in llama.cpp move with the batch and the cache, hence the two options.
+quantised model's logits in llama.cpp move with the batch, hence its one slot.
 """
 
 import argparse
@@ -100,6 +100,7 @@ def model_of(client: openai.OpenAI) -> str | None:
 
 
 def best_tokens(server: Server) -> dict[str, float]:
+    server.complete(1)  # they move with the cache too, and the draws will find the prompt in it
     logprobs = server.complete(1, temperature=0, logprobs=LISTED).choices[0].logprobs
     listed = (
         logprobs.top_logprobs[0]

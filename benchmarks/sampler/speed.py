@@ -2,7 +2,8 @@
 
 The rows are distilgpt2's. No small model has a larger vocabulary, so a wider row is a real one
 followed by other real rows lowered by 6, which lengthens the tail and barely moves the nucleus.
-vLLM's is timed if it can be imported.
+vLLM's is timed if it can be imported. Times are the thread's CPU time, since a busy machine would
+interrupt the slow contenders most.
 """
 
 import argparse
@@ -42,9 +43,9 @@ def seconds_a_row(step: Callable, logits: np.ndarray, rows: np.ndarray) -> np.nd
     step()  # brings its code back into the cache after the other contenders
     for start in range(0, len(rows), batch):
         logits[:] = rows[start : start + batch]
-        began = time.perf_counter()
+        began = time.thread_time()
         step()
-        taken.append((time.perf_counter() - began) / batch)
+        taken.append((time.thread_time() - began) / batch)
     return np.array(taken)
 
 
@@ -53,9 +54,9 @@ def llama_seconds(sampler: LlamaSampler, rows: np.ndarray) -> np.ndarray:
     taken = []
     for row in rows:
         sampler.load(row)
-        began = time.perf_counter()
+        began = time.thread_time()
         sampler.step()
-        taken.append(time.perf_counter() - began)
+        taken.append(time.thread_time() - began)
     return np.array(taken)
 
 

@@ -85,8 +85,8 @@ static bool passes_trial(void) {
 
 static void activate_once(void) {
   if (!passes_trial())
-    refuse("this llama.cpp has a sampler interface that Sidelight does not know. Builds from "
-           "February 2025 on are known; for a newer one, update Sidelight.");
+    refuse("this llama.cpp has a sampler interface that Sidelight does not know. Update both; "
+           "build 9222 is tested.");
   say("the constant-time sampler is active in %s", program_invocation_short_name);
 }
 

@@ -1,9 +1,11 @@
 """The public settings of one call, checked and in the form that both kernels take."""
 
+import functools
 import math
 import operator
 import os
 import sys
+import threading
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -14,6 +16,8 @@ MAX_VOCABULARY = 1 << 24
 INVALID_ROW = "each row of logits needs a finite value, and no NaN or +inf"
 # Outside this range the kernel's arithmetic could meet denormals.
 _COLDEST, _HOTTEST = 1e-9, 1e9
+_thread = threading.local()
+_NUMBERS = frozenset({int, float})
 _NO_RANDOM = np.empty(0, dtype=np.uint64)
 
 
@@ -98,6 +102,10 @@ def _per_row(name: str, value: Any, batch: tuple[int, ...], highest: float) -> A
     return values
 
 
+# The kernel empties the cache, so the Python around it runs cold, and is a third of a draw's time.
+_steps_for_all = functools.lru_cache(maxsize=256)(functools.partial(steps_of, ()))
+
+
 def draw_request(
     logits: Any, p: Any, temperature: Any, top_k: int | None, seed: Any, min_p: Any = 0.0
 ) -> Request:
@@ -105,11 +113,13 @@ def draw_request(
     k = 0 if top_k is None else operator.index(top_k)
     if k < 0:
         raise ValueError(f"top_k must be a count of tokens, or None or 0 for all, not {top_k}")
-    steps, rows = steps_of(batch, p, temperature, min(k, MAX_VOCABULARY), min_p), math.prod(batch)
+    settings, rows = (p, temperature, min(k, MAX_VOCABULARY), min_p), math.prod(batch)
+    alike = _NUMBERS.issuperset(map(type, settings))
+    steps = _steps_for_all(*settings) if alike else steps_of(batch, *settings)
     if seed is not None:
         return Request(Task.DRAW_IN_ORDER, steps, _seeded_words(seed, rows) << np.uint64(32))
     if is_tensor(logits):
-        return Request(Task.DRAW, steps, torch_words(rows).numpy().view(np.uint64))
+        return Request(Task.DRAW, steps, _default_words(rows))
     return Request(Task.DRAW, steps, np.frombuffer(os.urandom(8 * rows), dtype=np.uint64))
 
 
@@ -118,6 +128,17 @@ def torch_words(count: int, device: Any = "cpu", generator: Any = None) -> Any:
     torch = sys.modules["torch"]
     words = torch.empty(count, dtype=torch.int64, device=device)
     return words.random_(-(1 << 63), None, generator=generator)
+
+
+def _default_words(rows: int) -> NDArray[np.uint64]:
+    """From torch's default generator, in an array that this thread's next call fills again."""
+    if getattr(_thread, "rows", None) != rows:
+        _thread.rows, _thread.words = rows, np.empty(rows, np.uint64)
+        with (torch := sys.modules["torch"]).inference_mode(False):  # it outlives that mode
+            _thread.tensor = torch.from_numpy(_thread.words.view(np.int64))
+    _thread.tensor.random_(-(1 << 63), None)
+    words: NDArray[np.uint64] = _thread.words
+    return words
 
 
 def _seeded_words(seed: Any, rows: int) -> NDArray[np.uint64]:

@@ -128,6 +128,14 @@ def test_the_trace_names_llama_cpps_loop_over_the_nucleus(valgrind, made_rows):
     assert (finding.verdict, finding.evidence) == ("leak", "traced")
     assert finding.details["follows_size"]
     assert "libllama" in finding.summary
+    assert finding.fix == "Start llama.cpp as `sidelight preload -- llama-server ...`."
+
+
+@pytest.mark.llama_cpp
+def test_the_trace_finds_no_difference_in_the_preloaded_default_chain(valgrind, made_rows):
+    spec = SamplerSpec("llama-cpp+sidelight", 0.95, 40, min_p=0.05, temperature=0.8)
+    result = audit_sampler(spec, made_rows, PLAN, model=DEFAULT_MODEL, checks=["sampler-trace"])
+    assert result.findings[0].verdict == "clear", result.findings[0].details
 
 
 def test_the_trace_finds_no_difference_in_sidelights_sampler(valgrind, made_rows):

@@ -24,20 +24,33 @@ from tests.nucleus.synthetic import contents, index_of, prose, words
 HEAD = "10.213.0.1"
 # With this, Ray's processes take the address that they are given and look up no route.
 ENVIRONMENT = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+# A busy machine must not pass for a dead node.
+ENVIRONMENT |= {
+    "RAY_worker_register_timeout_seconds": "3600",
+    "RAY_health_check_timeout_ms": "30000",
+}
 NODE = """
-import os, subprocess, sys, time
+import contextlib, subprocess, sys, time
 from unittest.mock import patch
 
 address, *options = sys.argv[1:]
 print("apart", flush=True)
 while address not in subprocess.check_output(["ip", "address"], text=True):
     time.sleep(0.1)
+from ray._private.services import get_node
 from ray.scripts.scripts import main
+
+def patiently(*arguments):  # Ray gives its own processes only 30 s to start
+    for _ in range(20):
+        with contextlib.suppress(RuntimeError):
+            return get_node(*arguments)
+    return get_node(*arguments)
 
 sys.argv = ["ray", "start", "--block", f"--node-ip-address={address}", *options]
 sys.argv += ["--object-store-memory=200000000", '--resources={"TPU": 0}']
 with (
     patch("ray._private.node.Node.start_api_server"),  # it would ask cloud metadata addresses
+    patch("ray._private.services.get_node", patiently),
     patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", True),
     patch("ray._private.services.node_ip_address_from_perspective", lambda *_: address),
 ):
