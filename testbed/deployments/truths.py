@@ -100,6 +100,8 @@ def _of_counter(deployment: Deployment, counter: Counter) -> Doubts:
     if counter.place == "body":
         in_usage = not counter.name or "usage" in counter.name.split(".")
         yield in_usage and not engine.reports_usage, "usage is not reported"
+        on_ollama = str(counter.only_on).startswith("ollama")
+        yield on_ollama and counter.name.startswith("usage"), "Ollama's answers have no usage"
         has_choices = counter.only_on in ("chat", "completions")
         stranded = counter.name.startswith("choices") and not has_choices
         yield stranded, "a counter among the choices must name a surface that has them"

@@ -38,11 +38,12 @@ class Outcome:
 def glance(search: Search, probe: Probe, rounds: int = 2) -> tuple[Outcome, bool]:
     """A few rounds, and whether the other key seems to hit in them. That proves no leak."""
     taken: list[Round] = []
-    hits = 0
-    while len(taken) < rounds + 2 * hits and hits < 2:
-        taken.append(each := probe.round())
-        lag_s = 0.0 if probe.other_tenant else search.ladder.other_lag_s
-        hits += search.is_hit(each.first_s, each.other_s - lag_s)
+    hits, lag_s = 0, 0.0 if probe.other_tenant else search.ladder.other_lag_s
+    while len(taken) < rounds + 2 * hits and (hits < 2 or len(taken) < 3):
+        taken.append(probe.round())
+        # Noise only ever slows a miss, so the quickest one is the truest.
+        miss_s = min(each.first_s for each in taken)
+        hits = sum(search.is_hit(miss_s, each.other_s - lag_s) for each in taken)
     margin_s = search.ladder.margin_s(float(np.median([each.first_s for each in taken])))
     return Outcome(probe, taken, _own_hits(search, taken), margin_s), hits >= 2
 
