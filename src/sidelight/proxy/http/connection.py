@@ -5,6 +5,7 @@ as Java's client does. httptools does neither.
 """
 
 import asyncio
+import socket
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -134,9 +135,22 @@ class Connection(Peer):
 
     def evict(self, refusal: Refusal) -> None:
         """Closes a connection that waits for its client, and tells one that may expect a reply."""
+        if self.transport.is_closing() or self._has_spoken():
+            return
         if not (self._used and self.between_requests):
             self.refuse(refusal)
         self.transport.abort()
+
+    def _has_spoken(self) -> bool:
+        """Whether bytes wait in the kernel. Closing on them would reset the connection."""
+        sock = socket.socket(fileno=self.transport.get_extra_info("socket").fileno())
+        try:
+            sock.setblocking(False)
+            return bool(sock.recv(1, socket.MSG_PEEK))
+        except OSError:
+            return False
+        finally:
+            sock.detach()
 
     def reuse(self) -> bool:
         """Readies the connection for another request, if it can take one."""

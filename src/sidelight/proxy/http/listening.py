@@ -15,7 +15,7 @@ log = logging.getLogger("sidelight.proxy")
 
 _ACCEPTS_A_TURN = 8
 _RETRY_S = 0.05
-_STALE_S = 1
+_STALE_S = 3
 _EVICTIONS = 64
 
 
