@@ -120,7 +120,7 @@ class Shard:
 
     def has_files(self) -> bool:
         try:
-            return self.content is not None or zlib.crc32(self._bytes()) == self.entry.crc32
+            return self.content is not None or zlib.crc32(self._bytes().data) == self.entry.crc32
         except (SidelightError, OSError):
             return False
 

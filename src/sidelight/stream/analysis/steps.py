@@ -102,8 +102,8 @@ def _sizes_tell(replies: Sequence[Reply], merged: bool) -> bool:
         for _, alike in groupby(reply.deliveries, lambda each: each.last.kinds):
             rows = np.array([(each.size, _pieces(each.last.texts, merged)) for each in alike])
             centred.append(rows - rows.mean(0))
-    both = np.concatenate(centred)
-    return bool(both.std(0).all() and np.corrcoef(both.T)[0, 1] > _SIZES_TELL)
+    sizes, pieces = np.concatenate(centred).T
+    return bool(sizes @ pieces > _SIZES_TELL * np.linalg.norm(sizes) * np.linalg.norm(pieces))
 
 
 def _writes(reply: Reply, merged: bool) -> NDArray[np.float64]:
