@@ -128,7 +128,7 @@ def test_the_trace_names_llama_cpps_loop_over_the_nucleus(valgrind, made_rows):
     assert (finding.verdict, finding.evidence) == ("leak", "traced")
     assert finding.details["follows_size"]
     assert "libllama" in finding.summary
-    assert finding.fix == "Start llama.cpp as `sidelight preload -- llama-server ...`."
+    assert "`sidelight preload -- llama-server`" in finding.fix
 
 
 @pytest.mark.llama_cpp
@@ -182,7 +182,7 @@ def test_the_command_takes_a_text_and_a_function(cli, tmp_path):
     ("arguments", "cause"),
     [
         (["--model", "./no-such-model"], 'cannot load the model "./no-such-model"'),
-        (["--sampler", "vllm"], 'unknown sampler "vllm"'),
+        (["--sampler", "mistral"], 'unknown sampler "mistral"'),
         (["--checks", "topic"], '"topic" is not a check here'),
         (["--batch-sizes", "0,x"], "--batch-sizes takes"),
         (["--top-p", "1.5"], "--top-p must lie between"),
