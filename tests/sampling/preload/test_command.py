@@ -99,7 +99,8 @@ def test_a_real_llama_server_answers_the_openai_client_from_the_nucleus(monkeypa
     monkeypatch.setenv("LD_PRELOAD", str(preload.library()))
     schema = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
     with (
-        running(LabSettings(engine="llama-cpp", speculation="lookup")) as server,
+        # A cached prompt is computed in another batch, which moves the logits a little.
+        running(LabSettings(engine="llama-cpp", speculation="lookup", cache="off")) as server,
         openai.OpenAI(base_url=f"{server.url}/v1", api_key="key", timeout=300) as client,
     ):
 
