@@ -31,7 +31,8 @@ def test_the_nucleus_loop_closes_a_real_leak_without_llama_cpp(cli, tmp_path, mo
     assert "sample_top_p" in (tmp_path / "report.html").read_text()
 
 
-def test_the_stream_loop_closes_every_leak_of_a_mock_engine(cli, tmp_path, monkeypatch):
+@pytest.mark.parametrize("full", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_the_stream_loop_closes_every_leak_of_a_mock_engine(cli, tmp_path, monkeypatch, full):
     @contextmanager
     def serve(settings):
         engine = MockEngine(
@@ -45,8 +46,8 @@ def test_the_stream_loop_closes_every_leak_of_a_mock_engine(cli, tmp_path, monke
             yield SimpleNamespace(url=url)
 
     monkeypatch.setattr("sidelight.demo.stream.serve", serve)
-    found = demo(cli, "stream", tmp_path, "--full")
-    checks = ("counters", "token-length", "speculation-bursts", "prompt-cache")
+    found = demo(cli, "stream", tmp_path, *["--full"] * full)
+    checks = ("token-length", "speculation-bursts", *("counters", "prompt-cache") * full)
     assert found["verdicts"] == dict.fromkeys(checks, CLOSED)
     assert float(found["cost"].partition("× the bytes")[0]) > 0
 
