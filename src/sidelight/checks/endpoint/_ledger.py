@@ -5,8 +5,7 @@ from contextlib import contextmanager
 
 from sidelight.errors import SidelightError
 from sidelight.findings import Coverage
-from sidelight.stream.client.endpoint import Dropped, Endpoint, Rejected
-from sidelight.stream.client.replies import Unreadable
+from sidelight.stream.client.endpoint import REFUSALS, Endpoint, Rejected
 
 LEAK_CAME_FIRST = "a leak was found first: audit again once it is closed"
 _NOT_THE_REQUESTS_FAULT = (408, 429, 503, 529)
@@ -31,7 +30,7 @@ class Ledger:
         """For a kind of request that a server need not take."""
         try:
             yield
-        except (Rejected, Dropped, Unreadable) as error:
+        except REFUSALS as error:
             if isinstance(error, Rejected) and error.status in _NOT_THE_REQUESTS_FAULT:
                 raise
             self.skip(what, str(error))

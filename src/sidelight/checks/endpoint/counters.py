@@ -44,6 +44,7 @@ class _Audit:
         self.drafts = DraftFigures(tokens, plan.rng(CHECK.name), self._plans)
         self.hits: HitFigures | None = None
         self.answers: list[tuple[Channel, Reply]] = []
+        self._named: set[str] = set()
         self.cut_short: str | None = None
 
     def __bool__(self) -> bool:
@@ -51,15 +52,16 @@ class _Audit:
 
     @property
     def stated(self) -> set[str]:
-        named = (named_in(figures_in(reply)) for _, reply in self.answers)
-        return self.drafts.stated.union(*named, self.hits.stated if self.hits else ())
+        return self.drafts.stated.union(self._named, self.hits.stated if self.hits else ())
 
     def run(self) -> None:
         """What is cheap comes first."""
         for channel in channels_of(self._endpoint):
             with self.ledger.unless_refused(str(channel)):
                 channel = channel.switched_on()
-                self.answers.append((channel, self.drafts.answer(channel, most_filler=2)))
+                reply = self.drafts.answer(channel, most_filler=2)
+                self.answers.append((channel, reply))
+                self._named |= named_in(figures_in(reply))
                 self.ledger.add(str(channel))
         if not self.answers:
             return

@@ -19,7 +19,14 @@ from sidelight.stream.client.additions import Additions, merged
 from sidelight.stream.client.address import address_of
 from sidelight.stream.client.budget import Budget, retry_after_s
 from sidelight.stream.client.redaction import Redactor
-from sidelight.stream.client.replies import CutShort, Reported, error_message, read_reply, writes
+from sidelight.stream.client.replies import (
+    CutShort,
+    Reported,
+    Unreadable,
+    error_message,
+    read_reply,
+    writes,
+)
 from sidelight.stream.client.transport import Exchange, Transport
 from sidelight.stream.records import Reply
 from sidelight.text import printable
@@ -45,6 +52,10 @@ class Rejected(SidelightError):
 
 class Dropped(SidelightError):
     """The server broke off its answer at every attempt."""
+
+
+REFUSALS = (Rejected, Dropped, Unreadable)
+"""The ways in which a server that is there turns one kind of request down."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,8 +5,7 @@ from dataclasses import replace
 from sidelight.engines import listed_models, recognise
 from sidelight.protocols import APIS
 from sidelight.stream.client.additions import CREDENTIAL
-from sidelight.stream.client.endpoint import MAX_ATTEMPTS, Dropped, Endpoint, Form, Rejected
-from sidelight.stream.client.replies import Unreadable
+from sidelight.stream.client.endpoint import MAX_ATTEMPTS, REFUSALS, Endpoint, Form, Rejected
 from sidelight.stream.records import Reply
 
 REQUESTS = 5 + 12 * len(APIS)
@@ -73,7 +72,7 @@ def _why_unserved(endpoint: Endpoint, api: str) -> str | None:
             reply = endpoint.generate("Once upon a", max_tokens=8, api=api, attempts=2)
         if endpoint.has_other_key:
             endpoint.generate(_PROMPT, max_tokens=1, api=api, tenant="other", attempts=2)
-    except (Rejected, Dropped, Unreadable) as error:
+    except REFUSALS as error:
         is_closed = isinstance(error, Rejected) and error.status in _NO_KEY + _NO_ROUTE
         return NOT_OFFERED if is_closed else str(error)
     return None if reply.text else "its answers hold no text that Sidelight can read"

@@ -5,11 +5,8 @@ from dataclasses import dataclass, field, replace
 
 from sidelight.engines import ENGINES
 from sidelight.protocols.wire_json import Json
-from sidelight.stream.client.endpoint import Dropped, Endpoint, Rejected, Tenant
-from sidelight.stream.client.replies import Unreadable
+from sidelight.stream.client.endpoint import MAX_ATTEMPTS, REFUSALS, Endpoint, Tenant
 from sidelight.stream.records import Reply
-
-REFUSALS = (Rejected, Dropped, Unreadable)
 
 
 @dataclass(frozen=True)
@@ -30,7 +27,7 @@ class Channel:
         *,
         hot: bool = False,
         cacheable: int = 0,
-        attempts: int = 6,
+        attempts: int = MAX_ATTEMPTS,
     ) -> Reply:
         return self.endpoint.generate(
             prompt,
