@@ -190,7 +190,8 @@ def test_paced_networks_with_one_budget_run_on_the_same_addresses_and_clock(monk
         return now[0]
 
     def accumulate(steps):
-        runs.append((now[0], [[tile.data_ptr() for tile in step] for step in steps]))
+        addresses = [[tile.data_ptr() for tile in step] for step in steps if step[0].numel()]
+        runs.append((now[0], addresses))
 
     monkeypatch.setattr(pacing, "time", SimpleNamespace(monotonic_ns=monotonic_ns))
     monkeypatch.setattr(pacing, "accumulate", accumulate)
@@ -203,3 +204,17 @@ def test_paced_networks_with_one_budget_run_on_the_same_addresses_and_clock(monk
     assert seen[0] == seen[1]
     assert [len(steps) for _, steps in runs] == [RUN_TILES] * 30
     assert min(later[0] - earlier[0] for earlier, later in pairwise(runs)) >= 500_000
+
+
+@pytest.mark.parametrize("options", [{"tile": PACED["tile"]}, PACED])
+def test_dummies_take_the_same_way_through_torch_as_a_models_tiles(monkeypatch, options):
+    ways = []
+
+    def addmm_(total, a, b):
+        skipped = torch._C._dispatch_tls_is_dispatch_key_excluded
+        keys = torch._C.DispatchKey.AutogradCPU, torch._C.DispatchKey.ADInplaceOrView
+        ways.extend([tuple(map(skipped, keys))] * bool(total.numel()))
+
+    monkeypatch.setattr(torch.Tensor, "addmm_", addmm_)
+    harden(nn.Linear(30, 9), budget=5 * RUN_TILES, **options)(torch.randn(8, 30))
+    assert ways == ways[:1] * 5 * RUN_TILES

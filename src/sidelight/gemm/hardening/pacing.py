@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 from sidelight.gemm.hardening.operations import COMPOSITE, kind_of
-from sidelight.gemm.hardening.tiles import Tile, accumulate, scratch
+from sidelight.gemm.hardening.tiles import Step, Tile, accumulate, scratch
 from sidelight.gemm.network import RUN_TILES
 
 # What an operation is taken to cost, and the share of a pause that operations may fill. The rest
@@ -86,15 +86,22 @@ class Pacer(TorchDispatchMode):
             _stage(b[slot], right)
         for unused in (lefts[len(pieces) :], rights[len(pieces) :], sums):
             unused.zero_()
-        steps = list(zip(c, a, b, strict=True))
-        while time.monotonic_ns() < self._resume_at:
-            pass  # a sleep would wake late, and by more after a longer one
-        accumulate(steps)
-        self._resume_at, self._planned_ns = time.monotonic_ns() + self._pause_ns, 0.0
+        accumulate(self._on_time(list(zip(c, a, b, strict=True))))
+        self._planned_ns = 0.0
         self.tiles += RUN_TILES
         for total, (_, _, target, first) in zip(c, pieces, strict=False):
             part = _corner(total, target)
             target.copy_(part) if first else target.add_(part)
+
+    def _on_time(self, steps: list[Step]) -> Iterator[Step]:
+        """The steps, when the pause has ended. The next pause begins with the last of them."""
+        # Empty products never reach BLAS, but keep the way to it warm. After a sleep or a bare
+        # spin, the first tile would be late by as much as this pause's work had evicted.
+        nothing = steps[0][0].new_empty(0, 0)
+        while time.monotonic_ns() < self._resume_at:
+            yield nothing, nothing, nothing
+        yield from steps
+        self._resume_at = time.monotonic_ns() + self._pause_ns
 
 
 def _pieces(a: Tensor, b: Tensor, out: Tensor, tile: Tile) -> Iterator[_Piece]:

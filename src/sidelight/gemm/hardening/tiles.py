@@ -14,6 +14,8 @@ Tile = tuple[int, int, int]
 """Rows, columns and depth of one call: C (rows by columns) += A (rows by depth) B."""
 Bands = list[Sequence[Tensor]]
 """For each band of rows of A, or of columns of B, its tiles along the depth."""
+Step = tuple[Tensor, Tensor, Tensor]
+"""One call's C, A and B."""
 _Tiles = tuple[Tensor, Sequence[Tensor]]
 
 
@@ -99,9 +101,12 @@ def multiply(left: Bands, right: Bands, result: Tensor) -> None:
         target.copy_(part)
 
 
-def accumulate(steps: Iterable[tuple[Tensor, Tensor, Tensor]]) -> None:
-    for total, a, b in steps:
-        total.addmm_(a, b)
+def accumulate(steps: Iterable[Step]) -> None:
+    # A model's tiles run inside an operation, below autograd, and dummies outside any. Unless both
+    # take one path through torch, the dummies' gaps are half as long again, and can be counted.
+    with torch._C._AutoDispatchBelowADInplaceOrView(), torch._C.DisableTorchFunction():
+        for total, a, b in steps:
+            total.addmm_(a, b)
 
 
 def run_dummies(count: int, tile: Tile, dtype: torch.dtype) -> None:
