@@ -55,7 +55,7 @@ class Connections:
         # Where the opening was missed, the server is the side that writes more often.
         sides = sorted(
             (direction.writes for direction in connection.values()),
-            key=lambda writes: (not writes.is_client, len(writes.sizes)),
+            key=lambda writes: (not writes.is_client, len(writes.sizes), writes.captured_bytes),
         )
         client, server = sides[0], sides[-1]
         self.unread += bool(server.captured_bytes and not server.is_understood)
