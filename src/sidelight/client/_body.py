@@ -28,6 +28,8 @@ def padded(body: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _as_sent(value: object) -> object:
+    if isinstance(value, type):
+        raise TypeError(f"padded() cannot size the schema {value.__name__}: use PaddingTransport")
     if hasattr(value, "model_dump"):  # an earlier answer, put back into the conversation
         return value.model_dump(mode="json", exclude_unset=True, by_alias=True)
     if isinstance(value, datetime):

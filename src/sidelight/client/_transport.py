@@ -57,6 +57,9 @@ def _library_of(request: object) -> Any:
 
 
 def _is_json(request: Any) -> bool:
+    """A file or an iterator is an upload, though Ollama's client labels everything as JSON."""
+    if not isinstance(request.stream, _library_of(request).ByteStream):
+        return False
     kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
     return bool(kind == "application/json" and "content-encoding" not in request.headers)
 

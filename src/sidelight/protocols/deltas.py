@@ -79,19 +79,19 @@ class Delta:
 
 
 def take_apart(chunk: Json, form: bytes) -> Delta | None:
-    """`chunk` as a `Delta`, if it only continues texts. `form % json` is the event on the wire."""
+    """`chunk` as a `Delta`, if all that it adds is text. `form % json` is the event on the wire."""
     choice, places = chunk, None
     match chunk:
-        case {"choices": [dict(choice)]} if not choice.get("finish_reason"):
+        case {"choices": [dict(choice)]}:
             delta = choice.get("delta")
             places = _in_message(delta) if isinstance(delta, dict) else [(choice, "text")]
         case {"type": "content_block_delta", "delta": {"type": str(kind)} as delta}:
             places = [(delta, _BLOCK_FIELDS[kind])] if kind in _BLOCK_FIELDS else None
         case {"type": str(), "delta": str()}:
             places = [(chunk, "delta")]
-        case {"done": False, "message": dict(message)}:
+        case {"done": bool(), "message": dict(message)}:
             places = _in_message(message)
-        case {"done": False}:
+        case {"done": bool()}:
             places = [(chunk, field) for field in ("thinking", "response") if chunk.get(field)]
     if places and all(isinstance(holder.get(field), str) for holder, field in places):
         return Delta(chunk, choice, places, form)

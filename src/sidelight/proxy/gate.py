@@ -11,7 +11,7 @@ from sidelight.proxy.http.errors import Refusal, UpstreamError
 from sidelight.proxy.http.listening import Server
 from sidelight.proxy.http.upstream import Upstream
 from sidelight.proxy.metrics import Metrics
-from sidelight.proxy.policy.admission import Admission, Shares
+from sidelight.proxy.policy.admission import Admission, Shares, UploadQueue
 from sidelight.proxy.policy.routes import Route, Routes
 from sidelight.proxy.policy.tenants import Tenant, identify, stranger
 from sidelight.proxy.relay import Incoming, Relay
@@ -37,6 +37,7 @@ class Gate:
         self._uploads = Shares(_UPLOADS * settings.max_body_bytes)
         metronome = Metronome(settings.profile, self._wrote) if settings.profile else None
         keep_time = metronome.keep_time if metronome else lambda: None
+        self._upload_queue = UploadQueue(self._uploads.total // 2, keep_time)
         self._upstream = Upstream(
             settings.origin, settings.idle_timeout_s, settings.upstream_ca, keep_time
         )
@@ -118,8 +119,12 @@ class Gate:
                         return body
                     body += part
                     if _UNCOUNTED_BYTES < len(body) <= limit:
+                        if not counted:
+                            if not await self._upload_queue.enter(tenant, declared):
+                                raise _too_many_uploads()
+                            upload.callback(self._upload_queue.leave, tenant, declared)
                         if not self._uploads.take(tenant, len(part)):
-                            raise Refusal(503, "overloaded", "too many large uploads; try again")
+                            raise _too_many_uploads()
                         counted += len(part)
         except TimeoutError:
             message = f"the request took over {_BODY_S} s to arrive"
@@ -144,3 +149,7 @@ class Gate:
         self._metrics.sent_bytes.inc(size)
         self._metrics.tick_error.observe(late_s)
         self._streams.note_beat(late_s)
+
+
+def _too_many_uploads() -> Refusal:
+    return Refusal(503, "overloaded", "too many large uploads; try again")

@@ -28,7 +28,8 @@ class RunningProxy:
 
     def metric(self, name: str, **labels: str) -> float:
         """The sum of the samples called `sidelight_proxy_NAME` that have `labels`."""
-        page = httpx.get(self.metrics_url, trust_env=False).text
+        # It is plain HTTP, and loading the root certificates would cost more than the request.
+        page = httpx.get(self.metrics_url, trust_env=False, verify=False).text
         return sum(
             sample.value
             for family in text_string_to_metric_families(page)

@@ -61,6 +61,16 @@ class Origin:
         host = f"[{self.host}]" if ":" in self.host else self.host
         return host if self.port == (443 if self.tls else 80) else f"{host}:{self.port}"
 
+    def with_query(self, target: bytes) -> bytes:
+        """Adds those of this origin's parameters that the client did not give."""
+        if not self.query:
+            return target
+        path, _, query = target.partition(b"?")
+        given = query.split(b"&") if query else []
+        names = {pair.partition(b"=")[0] for pair in given}
+        ours = [p for p in self.query.encode().split(b"&") if p.partition(b"=")[0] not in names]
+        return path + b"?" + b"&".join(given + ours)
+
     def redirected(self, target: bytes, location: bytes) -> "tuple[Origin, bytes] | None":
         """Where a redirect leads, if clients' keys may follow: to this host, and not out of TLS."""
         asked = f"{'https' if self.tls else 'http'}://{self.authority}{target.decode('latin-1')}"
@@ -87,9 +97,7 @@ class Upstream:
 
     async def ask(self, method: str, target: bytes, headers: Headers, body: bytearray) -> Reply:
         """A reply whose headers have come, which the caller closes. `body` may be emptied."""
-        origin, size = self.origin, len(body)
-        if origin.query and b"?" not in target:
-            target += b"?" + origin.query.encode()
+        origin, target, size = self.origin, self.origin.with_query(target), len(body)
         for _ in range(_MOST_REDIRECTS):
             reply = await self._ask_once(origin, method, target, headers, body)
             if reply.status not in _REDIRECTS:

@@ -1,5 +1,6 @@
 """Shares a worker's streams and memory between tenants, and refuses what would break its clock."""
 
+import asyncio
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -10,6 +11,8 @@ _BUSY_SHARE = 0.8
 _LATE_S = 0.012
 _SAMPLE_S = 0.25
 _SMOOTHING = 0.05
+_QUEUE_PLACES = 256
+_POLL_S, _POLLS = 0.1, 100
 
 
 class Shares:
@@ -44,6 +47,38 @@ class Shares:
     def equal_share(self) -> float:
         """If one more tenant came."""
         return self.total / (len(self._held) + 1)
+
+
+class UploadQueue:
+    """A tenant's large uploads take turns, so that a batch of them is slowed and not refused.
+
+    Declared sizes count only against their own tenant, since declaring costs a client nothing.
+    """
+
+    def __init__(self, tenant_bytes: int, keep_time: Callable[[], None]) -> None:
+        self._tenant_bytes, self._keep_time = tenant_bytes, keep_time
+        self._places = Shares(_QUEUE_PLACES)
+        self._declared: Counter[str] = Counter()
+
+    async def enter(self, tenant: str, size: int) -> bool:
+        """False if the queue is full, or its turn does not come in ten seconds."""
+        for _ in range(_POLLS):
+            if self._declared[tenant] + size <= self._tenant_bytes:
+                self._declared[tenant] += size
+                return True
+            if not self._places.take(tenant):
+                break
+            try:
+                await asyncio.sleep(_POLL_S)
+            finally:
+                self._places.give_back(tenant)
+            self._keep_time()
+        return False
+
+    def leave(self, tenant: str, size: int) -> None:
+        self._declared[tenant] -= size
+        if not self._declared[tenant]:
+            del self._declared[tenant]
 
 
 class Admission(Shares):

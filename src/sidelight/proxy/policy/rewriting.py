@@ -38,7 +38,7 @@ def rewrite(body: Body, rules: Rules) -> Rewritten:
     request = load_object(body)
     if request is None:
         raise Refusal(400, "invalid_json", "the request's body is not a JSON object")
-    if not (_unpad(request) or len(body) == padded_size(len(body))) and rules.needs_padding:
+    if not _is_padded(len(body), by_field=_unpad(request)) and rules.needs_padding:
         message = "the request is not padded: use sidelight.client (see --require-padding)"
         raise Refusal(400, "unpadded", message)
     for field in SWITCHES if rules.keeps_cache_fields else SWITCHES + CACHE_FIELDS:
@@ -49,7 +49,10 @@ def rewrite(body: Body, rules: Rules) -> Rewritten:
     counts = sketch(request) if rules.sketched else None
     if tagged and not tag_prompt(request, api, rules.tag):
         if instead is None:
-            message = "the request's prompt must be text, not echoed as tokens (see --isolation)"
+            message = (
+                "the request's prompt cannot be tagged: it must be text, not echoed as tokens, "
+                "with no text in template variables (see --isolation)"
+            )
             raise Refusal(400, "not_isolated", message)
         fields, tagged = instead, False
     if rules.max_draft is not None:
@@ -80,3 +83,9 @@ def _unpad(request: Json) -> bool:
         request |= request.pop("extra_body")  # as a vendor's client would have sent it
         return True
     return request.pop(PADDING_FIELD, None) is not None
+
+
+def _is_padded(size: int, *, by_field: bool) -> bool:
+    """A field's padding is a little off if the caller adds an argument, or spaces its JSON."""
+    slack = size // 16 if by_field else 0
+    return padded_size(size - slack) <= size + slack

@@ -56,6 +56,8 @@ class Routes:
         tail = inner[stem.end() :] if stem else inner
         if tail.startswith("/models/"):
             inner = inner.replace("%2F", "/")  # as in "owner%2Fname"
+        if method == "HEAD" and not inner:  # Ollama's command asks this before anything else
+            return MODELS
         if _PLAIN_PATH.fullmatch(inner):
             route = _AT_ROOT.get(inner) or _AFTER_STEM.get(tail)
             lists = tail == "/models" or inner in _OLLAMA_LISTS

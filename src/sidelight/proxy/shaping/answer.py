@@ -32,6 +32,9 @@ class Role(Enum):
     OTHER = auto()
 
 
+_UNMERGED_OUTPUT = (Role.LONE_OUTPUT, Role.LAST_OUTPUT)
+
+
 class Piece(NamedTuple):
     role: Role
     event: bytes | Delta
@@ -122,7 +125,7 @@ class Answer:
             self.drafts = drafts_in(body) or self.drafts
         self._edited = self._cleaner.edit(body)
         role = self._role(body, event.name)
-        has_text = role is Role.OUTPUT or (role is Role.LONE_OUTPUT and self._cleaner.tag)
+        has_text = role is Role.OUTPUT or (role in _UNMERGED_OUTPUT and self._cleaner.tag)
         if (
             has_text
             and event.id is None
@@ -183,12 +186,20 @@ class Answer:
                 if earlier[1].absorb(event):
                     role, event = earlier
                 else:
+                    self._carry_opening(earlier[1], event)
                     passed.append(Piece(*earlier))
-            if any(map(self._cleaner.may_open_tag, event.texts)):
+            if role is not Role.LAST_OUTPUT and any(map(self._cleaner.opening_of_tag, event.texts)):
                 self._withheld[index] = role, event
             else:
                 passed.append(Piece(role, event))
         return [self._without_tag(piece) for piece in passed]
+
+    def _carry_opening(self, earlier: Delta, later: Delta) -> None:
+        """For two that do not merge, as a choice's first and last chunks do not."""
+        if earlier.only_field and earlier.only_field == later.only_field:
+            opening = self._cleaner.opening_of_tag(earlier.texts[0])
+            earlier.texts[0] = earlier.texts[0].removesuffix(opening)
+            later.texts[0] = opening + later.texts[0]
 
     def _without_tag(self, piece: Piece) -> Piece:
         if isinstance(delta := piece.event, Delta):

@@ -26,10 +26,11 @@ class Cleaner(NamedTuple):
             return json
         return json.replace(dump(self.tag)[1:-1], b"").replace(self.tag.strip().encode(), b"")
 
-    def may_open_tag(self, text: str) -> bool:
-        """Whether `text` ends in the first characters of the tag."""
+    def opening_of_tag(self, text: str) -> str:
+        """The first characters of the tag, if `text` ends in them."""
         start = text.rfind(self.tag[0], -len(self.tag))
-        return start >= 0 and text[start:] != self.tag and self.tag.startswith(text[start:])
+        ending = text[start:] if start >= 0 else ""
+        return ending if ending != self.tag and self.tag.startswith(ending) else ""
 
 
 class Cleaned(NamedTuple):
