@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from openai.types.chat import ChatCompletionMessage
 
 from sidelight.client import PaddingTransport, padded
-from sidelight.proxy.launch import running
-from tests.proxy.mock_upstream import JSON, QUICK, MockUpstream, Script, said
+from tests.proxy.in_thread import in_thread
+from tests.proxy.mock_upstream import CHAT, CLIENT, JSON, QUICK, MockUpstream, Script, said
 
 
 @pytest.fixture(scope="module")
@@ -80,10 +80,26 @@ def test_the_proxy_removes_padding_and_can_insist_on_it(upstream):
         json.dumps(as_fields),
         json.dumps(body | as_fields["extra_body"]),
     ]
-    with running(upstream.url, *QUICK, "--require-padding") as proxy:
-        url = f"{proxy.url}/v1/chat/completions"
+    with in_thread(upstream.url, *QUICK, "--require-padding") as proxy:
+        url = proxy.url + CHAT
         for content in ways:
-            httpx.post(url, content=content, trust_env=False, timeout=60).raise_for_status()
+            CLIENT.post(url, content=content).raise_for_status()
             assert upstream.requests[-1][1].keys() == {*body, "cache_salt"}
             assert last_size(upstream) < 200
-        assert httpx.post(url, json=body, trust_env=False).json()["error"]["code"] == "unpadded"
+        grown = as_fields | asking("a" * 1000)
+        for unpadded in (body, body | {"sidelight_padding": ""}, grown):
+            assert CLIENT.post(url, json=unpadded).json()["error"]["code"] == "unpadded"
+
+
+def test_the_transport_leaves_an_uploaded_file_as_it_is(tmp_path):
+    (path := tmp_path / "tokenizer.json").write_bytes(b"{}")
+    sent = []
+    inner = httpx.MockTransport(lambda request: sent.append(request.content) or httpx.Response(201))
+    with ollama.Client(transport=PaddingTransport(inner)) as client:
+        client.create_blob(path)
+    assert sent == [b"{}"]
+
+
+def test_a_schema_class_is_refused_by_name():
+    with pytest.raises(TypeError, match="ChatCompletionMessage: use PaddingTransport"):
+        padded({"response_format": ChatCompletionMessage})

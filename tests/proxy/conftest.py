@@ -4,6 +4,7 @@ import pytest
 
 from sidelight.proxy.launch import running
 from testbed import certificates
+from tests.proxy.in_thread import in_thread
 from tests.proxy.mock_upstream import QUICK, MockUpstream
 
 
@@ -18,6 +19,13 @@ def proxy(upstream):
     """The real command, on a quick clock."""
     with running(upstream.url, *QUICK) as process:
         yield process
+
+
+@pytest.fixture
+def unhurried(upstream):
+    """Its buckets are long enough that 4 kB does not climb the ladder, however it arrives."""
+    with in_thread(upstream.url, *QUICK, "--end-buckets", "50x2") as proxy:
+        yield proxy
 
 
 @pytest.fixture(scope="package")

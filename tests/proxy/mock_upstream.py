@@ -9,6 +9,11 @@ from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
+import httpx
+
+# It keeps no connection, so none is left open when a proxy or the suite ends.
+CLIENT = httpx.Client(timeout=60, trust_env=False, limits=httpx.Limits(max_keepalive_connections=0))
+CHAT = "/v1/chat/completions"
 QUICK = ("--tick-ms", "5", "--start-buckets", "5x1.5", "--end-buckets", "10x1.5")
 DONE = b"data: [DONE]\n\n"
 DIE, HANG = "die", "hang"
@@ -37,6 +42,9 @@ def chat(*tokens, **last_fields):
     ]
 
 
+OPEN, WORD, STOP, _ = chat("word")
+
+
 def line(done=False, **fields):
     body = {"model": "m", "created_at": "2026-01-01T00:00:00.123456789Z", **fields, "done": done}
     return json.dumps(body, ensure_ascii=False).encode() + b"\n"
@@ -55,7 +63,7 @@ class Script:
     status: int = 200
     headers: dict = field(default_factory=lambda: {"content-type": "text/event-stream"})
     chunked: bool = True
-    before_headers_s: float = 0
+    before_headers: threading.Event | None = None
     written: int = 0
     asked: threading.Event = field(default_factory=threading.Event)
     hung_up: threading.Event = field(default_factory=threading.Event)
@@ -77,6 +85,9 @@ class Handler(BaseHTTPRequestHandler):
         page = self.server.pages.get(self.path)
         self.play(page or Script([listing], self.server.listing_status, JSON))
 
+    def do_HEAD(self):
+        self.play(Script([], 200, JSON, chunked=False))
+
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["content-length"])))
         self.server.paths.append(self.path)
@@ -87,7 +98,8 @@ class Handler(BaseHTTPRequestHandler):
     def play(self, script):
         script.asked.set()
         self.close_connection = True
-        time.sleep(script.before_headers_s)
+        if script.before_headers:
+            script.before_headers.wait(60)
         self.send_response(script.status)
         framing = {"transfer-encoding": "chunked"} if script.chunked else {}
         for name, value in {**script.headers, **framing, "connection": "close"}.items():
@@ -126,7 +138,7 @@ class MockUpstream(ThreadingHTTPServer):
         self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}"
         if tls:
             self.socket = tls.wrap_socket(self.socket, server_side=True)
-        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def __exit__(self, *_):
         self.shutdown()
@@ -147,7 +159,7 @@ def eventually(condition):
     return False
 
 
-def send_raw(url, body, path="/v1/chat/completions", method="POST", headers="", tls=None):
+def send_raw(url, body, path=CHAT, method="POST", headers="", tls=None):
     """Sends a request with its path untouched, and returns the socket."""
     parts, payload = urlsplit(url), json.dumps(body).encode()
     sock = socket.create_connection((parts.hostname, parts.port), timeout=60)

@@ -1,21 +1,26 @@
 """Ollama's, Azure's and the other routes, redirects and long waits, through the running proxy."""
 
 import json
+import socket
 import threading
-from functools import cache
 
-import httpx
 import ollama
 import openai
 import pytest
 
-from sidelight.proxy.launch import running
+from sidelight.proxy.shaping import profiles
+from tests.proxy.in_thread import in_thread
 from tests.proxy.mock_upstream import (
+    CHAT,
+    CLIENT,
     DIE,
     DONE,
     HANG,
     JSON,
     LINES,
+    OPEN,
+    QUICK,
+    WORD,
     Script,
     chat,
     line,
@@ -24,32 +29,29 @@ from tests.proxy.mock_upstream import (
     send_raw,
 )
 
-CLIENT = httpx.Client(timeout=60, trust_env=False)
-CHAT = "/v1/chat/completions"
-OPEN, WORD, STOP, _ = chat("word")
 CALL = {"function": {"name": "f", "arguments": {"eval_duration": 7, "timings": {"a": 1}}}}
 TOTALS = {"prompt_eval_count": 9, "eval_count": 4, "done_reason": "stop"}
 
 
-@cache
-def ollama_client(url):
-    return ollama.Client(url, trust_env=False)
+def streamed(url, method, *arguments):
+    with ollama.Client(url, trust_env=False, verify=False) as client:
+        return list(getattr(client, method)(*arguments, stream=True))
 
 
-def test_ollamas_client_reads_the_same_chat(upstream, proxy):
+def test_ollamas_client_reads_the_same_chat(upstream, unhurried):
     lines = [said("", thinking="hm"), 0.05, said("é"), said("\n"), said("", tool_calls=[CALL])]
     last = line(True, message={"role": "assistant"}, prompt_eval_duration=123, **TOTALS)
     model = upstream.will(Script([*lines, last], 200, LINES))
 
     def chatted(url):
-        parts = list(ollama_client(url).chat(model, [], stream=True))
+        parts = streamed(url, "chat", model, [])
         texts = ["".join(p.message.get(f) or "" for p in parts) for f in ("thinking", "content")]
         calls = [call for part in parts for call in part.message.tool_calls or []]
         return (texts, calls, [parts[-1][name] for name in TOTALS]), parts[-1].prompt_eval_duration
 
-    (direct, took), (shaped, takes) = chatted(upstream.url), chatted(proxy.url)
+    (direct, took), (shaped, takes) = chatted(upstream.url), chatted(unhurried.url)
     assert (shaped, took, takes) == (direct, 123, 0)
-    status, frames, whole = read_frames(send_raw(proxy.url, {"model": model}, "/api/chat"))
+    status, frames, whole = read_frames(send_raw(unhurried.url, {"model": model}, "/api/chat"))
     assert (status, whole, {len(frame) for frame in frames}) == (200, True, {512})
     assert all(map(bytes.strip, b"".join(frames).splitlines()))
 
@@ -58,12 +60,13 @@ def test_ollamas_client_reads_the_same_chat(upstream, proxy):
 def test_ollamas_client_raises_on_a_cut_answer(upstream, proxy, ending):
     model = upstream.will(Script([line(response="a"), *ending], 200, LINES))
     with pytest.raises(ollama.ResponseError, match="before the answer"):
-        list(ollama_client(proxy.url).generate(model, "hi", stream=True))
+        streamed(proxy.url, "generate", model, "hi")
 
 
 def test_ollamas_routes_refuse_in_its_own_form(proxy):
     assert "route is closed" in CLIENT.get(f"{proxy.url}/api/ps").json()["error"]
     assert CLIENT.get(f"{proxy.url}/api/tags").status_code == 200
+    assert CLIENT.head(proxy.url).status_code == 200  # as `ollama list` asks first
 
 
 @pytest.mark.parametrize(
@@ -99,6 +102,14 @@ def test_azures_client_keeps_its_path_query_and_key(upstream, proxy):
     assert read_frames(send_raw(proxy.url, {}, "/openai/deployments/../chat/completions"))[0] == 403
 
 
+def test_the_upstreams_query_is_kept_beside_a_clients_own(upstream):
+    with in_thread(f"{upstream.url}?api-version=1", *QUICK) as proxy:
+        for query in ("", "?beta=true", "?api-version=2"):
+            CLIENT.post(proxy.url + CHAT + query, json={}).raise_for_status()
+    sent = [path.partition("?")[2] for path in upstream.paths[-3:]]
+    assert sent == ["api-version=1", "beta=true&api-version=1", "api-version=2"]
+
+
 @pytest.mark.parametrize("status", [301, 307, 308])
 @pytest.mark.parametrize("absolute", [False, True])
 def test_a_redirect_within_the_upstreams_host_is_followed(upstream, proxy, status, absolute):
@@ -132,11 +143,13 @@ def test_no_header_keeps_a_generation_going_or_asks_for_the_load(upstream, proxy
     assert sent.keys() == {"model", "cache_salt", "cache_prompt"}
 
 
-@pytest.fixture(scope="module")
-def patient(upstream):
-    """Its keep-alive boundary, and the one for a silent upstream, are both at 0.4 s."""
-    clock = ("--tick-ms", "20", "--start-buckets", "400x80", "--end-buckets", "100x1.5")
-    with running(upstream.url, *clock) as proxy:
+@pytest.fixture
+def patient(upstream, monkeypatch):
+    """Its keep-alive boundary, and the one for a silent upstream, are both the first."""
+    monkeypatch.setattr(profiles, "_KEEP_ALIVE_MS", 40)
+    monkeypatch.setattr(profiles, "_UNANSWERED_MS", 40)
+    clock = ("--tick-ms", "10", "--start-buckets", "40x2", "--end-buckets", "40x1.5")
+    with in_thread(upstream.url, *clock) as proxy:
         yield proxy
 
 
@@ -154,12 +167,16 @@ def test_a_client_hears_from_the_proxy_while_the_upstream_pings(upstream, patien
 
 
 def test_a_stream_starts_without_an_upstream_that_is_long_silent(upstream, patient):
-    late = Script(chat("late"), before_headers_s=2)
-    failed = Script([b'{"error":"no room"}'], 503, JSON, before_headers_s=2)
+    started = threading.Event()
+    late = Script(chat("late"), before_headers=started)
+    failed = Script([b'{"error":"no room"}'], 503, JSON, before_headers=started)
     bodies = [{"model": upstream.will(script), "stream": True} for script in (late, failed)]
-    loaded = Script([line(True, done_reason="load")], 200, JSON, before_headers_s=2)
+    loaded = Script([line(True, done_reason="load")], 200, JSON, before_headers=started)
     loading = send_raw(patient.url, {"model": upstream.will(loaded)}, "/api/generate")
     asked = [send_raw(patient.url, body) for body in bodies]
+    for sock in (loading, *asked):
+        sock.recv(1, socket.MSG_PEEK)
+    started.set()
     (_, frames, whole), (status, error, error_whole) = map(read_frames, asked)
     assert (frames[0].strip(b": .\n"), frames[-1].endswith(DONE), whole) == (b"", True, True)
     assert json.loads(b"".join(read_frames(loading)[1]).splitlines()[-1])["done_reason"] == "load"

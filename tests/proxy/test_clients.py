@@ -4,6 +4,7 @@ import gzip
 import json
 import shutil
 import subprocess
+from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
 
@@ -17,16 +18,25 @@ from tests.proxy.mock_upstream import DIE, DONE, Script, chat, chunk, event
 from tests.proxy.streams import chat_streams, message_start, message_streams, typed
 
 NODE = Path(__file__).parent / "node"
+CLIENTS = ExitStack()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def closed_clients():
+    with CLIENTS:
+        yield
+    python_openai.cache_clear()
+    python_anthropic.cache_clear()
 
 
 @cache
 def python_openai(url):
-    return openai.OpenAI(base_url=f"{url}/v1", api_key="key", max_retries=0)
+    return CLIENTS.enter_context(openai.OpenAI(base_url=f"{url}/v1", api_key="key", max_retries=0))
 
 
 @cache
 def python_anthropic(url):
-    return anthropic.Anthropic(base_url=url, api_key="key", max_retries=0)
+    return CLIENTS.enter_context(anthropic.Anthropic(base_url=url, api_key="key", max_retries=0))
 
 
 def in_python(url, model, api="chat"):

@@ -13,11 +13,13 @@ from pathlib import Path
 import httpx
 import pytest
 
-from sidelight.proxy.launch import running
+from tests.proxy.in_thread import in_thread
 from tests.proxy.mock_upstream import (
     DIE,
     DONE,
     HANG,
+    OPEN,
+    WORD,
     Script,
     chat,
     eventually,
@@ -26,7 +28,6 @@ from tests.proxy.mock_upstream import (
 )
 
 DEPLOY = Path(__file__).parents[2] / "examples" / "deploy"
-OPEN, WORD, STOP, _ = chat("word")
 # A site that compresses everything, which the example must overrule.
 MAIN = """daemon off; master_process off; pid nginx.pid; events {}
 http {
@@ -69,7 +70,7 @@ def nginx(folder, proxy, certificate, change=("", "")):
 @pytest.fixture(scope="module")
 def slow_proxy(upstream):
     """On the real tick, so that nginx seldom finds two frames waiting."""
-    with running(upstream.url, "--start-buckets", "80x2", "--end-buckets", "320x2") as proxy:
+    with in_thread(upstream.url, "--start-buckets", "80x2", "--end-buckets", "320x2") as proxy:
         yield proxy
 
 

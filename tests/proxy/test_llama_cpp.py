@@ -1,6 +1,5 @@
 """The proxy in front of the real llama.cpp, and what the proxy assumes of it."""
 
-import httpx
 import openai
 import pytest
 
@@ -8,7 +7,7 @@ from sidelight.engines import ENGINES
 from sidelight.lab import LabSettings
 from sidelight.proxy import launch
 from tests.lab.engines import running
-from tests.proxy.mock_upstream import QUICK
+from tests.proxy.mock_upstream import CLIENT, QUICK
 
 pytestmark = [pytest.mark.llama_cpp, pytest.mark.models]
 
@@ -34,7 +33,7 @@ def front(engine):
 
 
 def post(server, path, body):
-    return httpx.post(server.url + path, json=body, timeout=300, trust_env=False)
+    return CLIENT.post(server.url + path, json=body, timeout=300)
 
 
 @pytest.mark.parametrize("path", REQUESTS)

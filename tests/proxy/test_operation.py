@@ -12,12 +12,18 @@ import httpx
 import pytest
 
 from sidelight.proxy.launch import running
+from tests.proxy.in_thread import in_thread
 from tests.proxy.mock_upstream import (
+    CHAT,
+    CLIENT,
     DIE,
     DONE,
     HANG,
     JSON,
+    OPEN,
     QUICK,
+    STOP,
+    WORD,
     MockUpstream,
     Script,
     chat,
@@ -27,38 +33,39 @@ from tests.proxy.mock_upstream import (
 )
 from tests.proxy.shaping.test_shaper import spelled_out
 
-CLIENT = httpx.Client(timeout=60, trust_env=False)
-CHAT = "/v1/chat/completions"
-OPEN, WORD, STOP, _ = chat("word")
-
 
 def stream(upstream, proxy, script):
     return read_frames(send_raw(proxy.url, {"model": upstream.will(script)}))
 
 
-@pytest.fixture(scope="module")
-def tight(upstream):
+@pytest.fixture
+def limited(upstream):
     limits = ["--max-body-bytes", "5000", "--max-event-bytes", "1000", "--max-streams", "1"]
-    with running(upstream.url, *QUICK, *limits) as proxy:
-        yield proxy
-
-
-@pytest.fixture(scope="module")
-def impatient(upstream):
-    """Only for tests that expect a timeout, since on a busy machine any request may meet one."""
-    with running(upstream.url, *QUICK, "--idle-timeout", "1") as proxy:
+    with in_thread(upstream.url, *QUICK, *limits) as proxy:
         yield proxy
 
 
 @pytest.fixture
-def limited(tight):
-    assert eventually(lambda: tight.metric("streams") == 0)
-    return tight
+def impatient(upstream):
+    """Only for tests that expect a timeout, since on a busy machine any request may meet one."""
+    with in_thread(upstream.url, *QUICK, "--idle-timeout", "1", second=0.1) as proxy:
+        yield proxy
 
 
-def test_every_chunk_on_the_socket_has_one_size(upstream, proxy):
+def cut_short(upstream, script, *options):
+    """A stream that met a timeout of one "second", long enough here for the stream to start."""
+    for second in (0.1, 0.4, 2, 10):
+        with in_thread(upstream.url, *QUICK, *options, "1", second=second) as proxy:
+            played = Script(script)
+            status, frames, whole = stream(upstream, proxy, played)
+            if status == 200:
+                return frames, whole, played.hung_up.wait(30)
+    pytest.fail("the stream never started")
+
+
+def test_every_chunk_on_the_socket_has_one_size(upstream, unhurried):
     steps = [OPEN, WORD, 0.05, *chat("x" * 2000, *"abc")[1:]]
-    status, frames, whole = stream(upstream, proxy, steps)
+    status, frames, whole = stream(upstream, unhurried, steps)
     assert (status, whole, {len(frame) for frame in frames}) == (200, True, {512})
     assert frames[-1].endswith(DONE)
 
@@ -86,12 +93,12 @@ def test_other_answers_are_padded_into_buckets(upstream, proxy, status, text, si
 
 @pytest.mark.parametrize("script", [Script(chat("a")), Script([b"{}"], 200, JSON)])
 def test_nothing_leaves_before_the_first_boundary(upstream, script):
-    with running(upstream.url, "--start-buckets", "400x2", "--end-buckets", "400x2") as proxy:
+    with in_thread(upstream.url, "--start-buckets", "240x2", "--end-buckets", "240x2") as proxy:
         CLIENT.get(f"{proxy.url}/health")
         began = time.monotonic()
         with send_raw(proxy.url, {"model": upstream.will(script)}) as sock:
             sock.recv(1)
-        assert time.monotonic() - began >= 0.4
+        assert time.monotonic() - began >= 0.24
 
 
 GZIP = {"content-type": "text/event-stream", "content-encoding": "gzip"}
@@ -139,12 +146,19 @@ def test_a_client_that_hangs_up_cancels_the_upstream(upstream, proxy, script):
 
 
 def test_a_fast_upstream_is_held_back(upstream, proxy):
-    script = Script([chat("x" * 50_000)[1]] * 2000)
-    earlier = proxy.metric("behind_ticks_total")
+    """One event fills the backlog, so it does not matter how fast the next comes."""
+    script = Script([OPEN, *[chat("x" * 200_000)[1]] * 2000])
+    earlier, written = proxy.metric("behind_ticks_total"), []
+
+    def has_stopped():
+        written.append(script.written)
+        return written[-5:] == [script.written] * 5
+
     with send_raw(proxy.url, {"model": upstream.will(script)}) as sock, sock.makefile("rb") as file:
-        assert len(file.read(4 * 10**6)) == 4 * 10**6
-        assert proxy.metric("behind_ticks_total") > earlier
-        assert script.written < 50_000 * 1000
+        assert len(file.read(10**6)) == 10**6
+        assert eventually(lambda: proxy.metric("behind_ticks_total") > earlier)
+        assert eventually(has_stopped)
+        assert script.written < 200_000 * 1000
     assert script.hung_up.wait(30)
 
 
@@ -169,8 +183,8 @@ def test_an_endless_event_is_an_error(upstream, limited):
     assert (b"too_large" in b"".join(frames), whole) == (True, False)
 
 
-def test_silence_is_an_error(upstream, impatient):
-    _, frames, whole = stream(upstream, impatient, [OPEN, HANG])
+def test_silence_is_an_error(upstream):
+    frames, whole, _ = cut_short(upstream, [OPEN, HANG], "--idle-timeout")
     assert (b"upstream_timeout" in b"".join(frames), whole) == (True, False)
 
 
@@ -204,13 +218,15 @@ def test_one_connection_takes_requests_in_a_row_and_one_that_expects_100(upstrea
         assert sock.recv(99).startswith(b"HTTP/1.1 100 ")
         listing = b"GET /v1/models HTTP/1.1\r\nhost: x\r\n\r\n"
         sock.sendall(body + listing + head + b"connection: close\r\n\r\n" + body)
-        assert sock.makefile("rb").read().count(b"HTTP/1.1 200 ") == 3
+        with sock.makefile("rb") as file:
+            assert file.read().count(b"HTTP/1.1 200 ") == 3
 
 
 def test_a_long_stream_keeps_its_text_sizes_and_bucket(upstream):
     tokens = [f"{n}é" for n in range(150)]
-    steps = [step for each in chat(*tokens) for step in (each, 0.004)]
-    with running(upstream.url, "--tick-ms", "10", "--end-buckets", "100x2") as proxy:
+    steps = [step for each in chat(*tokens) for step in (each, 0.002)]
+    clock = ("--tick-ms", "10", "--start-buckets", "10x2", "--end-buckets", "100x2")
+    with in_thread(upstream.url, *clock) as proxy:
         _, frames, whole = stream(upstream, proxy, steps)
     assert spelled_out(b"".join(frames)) == spelled_out(b"".join(chat(*tokens)))
     assert (whole, {len(frame) for frame in frames}) == (True, {512})
@@ -222,10 +238,9 @@ def test_an_answer_over_the_limit_is_a_502(upstream, limited):
 
 
 def test_an_endless_answer_is_cut_off(upstream):
-    script = Script([OPEN, *[WORD, 0.05] * 1200, STOP, DONE])
-    with running(upstream.url, *QUICK, "--timeout", "1") as proxy:
-        assert not stream(upstream, proxy, script)[2]
-        assert script.hung_up.wait(30)
+    endless = [OPEN, *[WORD, 0.02] * 3000, STOP, DONE]
+    _, whole, hung_up = cut_short(upstream, endless, "--timeout")
+    assert (whole, hung_up) == (False, True)
 
 
 def test_overload_refuses_the_new_stream_and_keeps_the_old(upstream, limited):
@@ -240,6 +255,11 @@ def test_overload_refuses_the_new_stream_and_keeps_the_old(upstream, limited):
     assert (whole, {len(frame) for frame in frames}) == (True, {512})
 
 
+def is_listening(proxy):
+    with socket.socket() as sock:
+        return sock.connect_ex(("127.0.0.1", httpx.URL(proxy.url).port)) == 0
+
+
 @pytest.mark.parametrize(("grace_s", "finishes"), [("60", True), ("0", False)])
 def test_a_shutdown_lets_answers_finish_or_fails_them(upstream, grace_s, finishes):
     go_on = threading.Event()
@@ -248,7 +268,9 @@ def test_a_shutdown_lets_answers_finish_or_fails_them(upstream, grace_s, finishe
         sock = send_raw(proxy.url, {"model": upstream.will(script)})
         sock.recv(1, socket.MSG_PEEK)
         proxy.process.terminate()
-        threading.Timer(0.5, go_on.set if finishes else int).start()
+        assert eventually(lambda: not is_listening(proxy))
+        if finishes:
+            go_on.set()
         assert read_frames(sock)[2] == finishes
         assert proxy.process.wait(30) == 0
         assert "Traceback" not in proxy.log()
@@ -266,7 +288,7 @@ def test_tls_on_both_sides(certificate):
     with MockUpstream(tls=context) as upstream:
         with running(upstream.url, *options, "--upstream-ca", cert) as proxy, client:
             assert client.post(proxy.url + CHAT, json={}).content.endswith(DONE)
-        with running(upstream.url, *QUICK) as proxy:
+        with in_thread(upstream.url, *QUICK) as proxy:
             assert "not trusted" in CLIENT.post(proxy.url + CHAT, json={}).text
 
 
@@ -296,11 +318,11 @@ def test_workers_share_salts_and_metrics_and_stop_at_ctrl_c(upstream, tmp_path, 
 
 
 def test_with_shaping_off_events_pass_after_the_jitter(upstream):
-    with running(upstream.url, "--profile", "off", "--jitter-ms", "300-310") as proxy:
+    with in_thread(upstream.url, "--profile", "off", "--jitter-ms", "150-160") as proxy:
         CLIENT.get(f"{proxy.url}/health")
         began = time.monotonic()
         _, frames, whole = stream(upstream, proxy, chat("a", "bcd", timings={}))
-        assert time.monotonic() - began >= 0.29
+        assert time.monotonic() - began >= 0.14
         assert (len(frames), len(frames[2]) - len(frames[1]), whole) == (5, 2, True)
         assert b"timings" not in frames[3]
         assert not stream(upstream, proxy, [OPEN, WORD, DIE])[2]
@@ -315,12 +337,16 @@ def test_with_shaping_off_events_pass_after_the_jitter(upstream):
         (["--jitter-ms", "8-3"], "such as 3-8"),
         (["--end-buckets", "500"], "such as 500x2"),
         (["--tls-cert", __file__], "not a PEM certificate"),
-        (["--listen", "{taken}"], "already in use"),
     ],
 )
-def test_a_bad_option_is_one_line(sidelight, upstream, options, message):
-    options = [option.format(taken=upstream.url.removeprefix("http://")) for option in options]
-    run = sidelight("proxy", "--upstream", upstream.url, "--listen", "127.0.0.1:0", *options)
-    assert (run.returncode, run.stderr.count("\n")) == (2, 1)
+def test_a_bad_option_is_one_line(cli, upstream, options, message):
+    run = cli("proxy", "--upstream", upstream.url, "--listen", "127.0.0.1:0", *options)
+    assert (run.code, run.stderr.count("\n")) == (2, 1)
     assert message in run.stderr
     assert "hunter2" not in run.stderr
+
+
+def test_a_taken_port_is_one_line(sidelight, upstream):
+    run = sidelight("proxy", "--upstream", upstream.url, "--listen", upstream.url[len("http://") :])
+    assert (run.returncode, run.stderr.count("\n")) == (2, 1)
+    assert "already in use" in run.stderr

@@ -1,7 +1,9 @@
 """One tenant cannot take a worker's streams, memory, descriptors or time from the others."""
 
+import json
 import os
 import resource
+import select
 import socket
 import sys
 import threading
@@ -14,20 +16,21 @@ import pytest
 
 from sidelight.proxy.launch import running
 from sidelight.proxy.policy.admission import Admission, Shares
+from tests.proxy.in_thread import in_thread
 from tests.proxy.mock_upstream import (
+    CHAT,
+    CLIENT,
     DONE,
     JSON,
+    OPEN,
     QUICK,
+    STOP,
+    WORD,
     Script,
-    chat,
     eventually,
     read_frames,
     send_raw,
 )
-
-CLIENT = httpx.Client(timeout=60, trust_env=False)
-CHAT = "/v1/chat/completions"
-OPEN, WORD, STOP, _ = chat("word")
 
 
 def key(name):
@@ -36,7 +39,8 @@ def key(name):
 
 def stalled(proxy, declared=100, sent=b"{", headers=""):
     sock = socket.create_connection(("127.0.0.1", httpx.URL(proxy.url).port), 60)
-    head = f"POST {CHAT} HTTP/1.1\r\nhost: x\r\n{headers}content-length: {declared}\r\n\r\n"
+    length = f"content-length: {declared}" if declared else "transfer-encoding: chunked"
+    head = f"POST {CHAT} HTTP/1.1\r\nhost: x\r\n{headers}{length}\r\n\r\n"
     sock.sendall(head.encode() + sent)
     return sock
 
@@ -68,9 +72,9 @@ def test_a_strained_worker_keeps_its_last_streams_for_tenants_with_few(
     assert admission.admit(tenant) == room
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def small(upstream):
-    with running(upstream.url, *QUICK, "--max-streams", "10", "--max-body-bytes", "1000000") as p:
+    with in_thread(upstream.url, *QUICK, "--max-streams", "10", "--max-body-bytes", "200000") as p:
         yield p
 
 
@@ -84,38 +88,50 @@ def test_a_tenant_that_floods_leaves_room_for_another(upstream, small):
     assert Counter(read_frames(sock)[0] for sock in flood) == {200: 8, 503: 4}
 
 
-def test_stalled_uploads_hold_no_stream_and_only_their_share_of_memory(small):
+@pytest.mark.parametrize(("declared", "opening"), [(200_000, b""), (None, b"30d40\r\n")])
+def test_stalled_uploads_hold_no_stream_and_only_their_share_of_memory(
+    small, monkeypatch, declared, opening
+):
+    monkeypatch.setattr("sidelight.proxy.policy.admission._POLLS", 1)
     with ExitStack() as stack:
-        held = [stalled(small, 10**6, b" " * 999_000, key("a")) for _ in range(12)]
-        for sock in held:
-            stack.enter_context(sock)
-        assert read_frames(held[-1])[0] == 503
-        assert read_frames(send_raw(small.url, {"x": "y" * 500_000}, headers=key("b")))[0] == 200
+        sent = opening + b" " * 199_000
+        held = [stack.enter_context(stalled(small, declared, sent, key("a"))) for _ in range(24)]
+        assert read_frames(select.select(held, [], [], 60)[0][0])[0] == 503
+        assert read_frames(send_raw(small.url, {"x": "y" * 100_000}, headers=key("b")))[0] == 200
         assert read_frames(send_raw(small.url, {}, headers=key("a")))[0] == 200
 
 
-@pytest.mark.parametrize("direction", ["request", "answer"])
-def test_a_large_body_is_parsed_by_another_process(upstream, direction):
-    large = b'{"timings":1,"x":[%s[]]}' % (b"[]," * 600_000)
-    model = upstream.will(Script([large if direction == "answer" else b"{}"], 200, JSON))
-    body = b'{"model":"%s",%s' % (
-        model.encode(),
-        large[1:] if direction == "request" else b'"a":1}',
-    )
+def test_a_batch_of_large_requests_takes_turns_and_none_is_refused(upstream, monkeypatch):
+    monkeypatch.setattr("sidelight.proxy.policy.admission._POLLS", 600)
+    body = b"{}".ljust(200_000)
+    with in_thread(upstream.url, *QUICK, "--max-body-bytes", "200000") as proxy:
+        batch = [stalled(proxy, len(body), body[:-1], key("a")) for _ in range(16)]
+        assert read_frames(send_raw(proxy.url, {"x": "y" * 100_000}, headers=key("b")))[0] == 200
+        for sock in batch:
+            sock.sendall(b" ")
+        assert [read_frames(sock)[0] for sock in batch] == [200] * 16
+
+
+def test_a_large_body_is_parsed_by_another_process(upstream):
+    large = {"timings": 1, "x": [[]] * 20_000}
+    asks_for_it = {"model": upstream.will(Script([json.dumps(large).encode()], 200, JSON))}
+    huge = {"x": "y" * 2**20}
     with running(upstream.url, *QUICK) as proxy:
-        worker = psutil.Process(proxy.process.pid)
-        CLIENT.post(proxy.url + CHAT, json={}).raise_for_status()
+        worker, url = psutil.Process(proxy.process.pid), proxy.url + CHAT
+        CLIENT.post(url, json={}).raise_for_status()
         assert not worker.children()
-        answer = CLIENT.post(proxy.url + CHAT, content=body).json()
-        assert len((answer or upstream.requests[-1][1])["x"]) == 600_001
-        assert "timings" not in answer
-        (child,) = worker.children()
-        child.kill()
-        assert CLIENT.post(proxy.url + CHAT, content=body).status_code == 503
-        assert CLIENT.post(proxy.url + CHAT, content=body).status_code == 200
-        (child,) = worker.children()
+        assert CLIENT.post(url, json=asks_for_it).json() == {"x": large["x"]}
+        (for_large,) = worker.children()
+        CLIENT.post(url, json=huge).raise_for_status()
+        assert upstream.requests[-1][1]["x"] == huge["x"]
+        (for_huge,) = set(worker.children()) - {for_large}
+        for child, body in ((for_large, asks_for_it), (for_huge, huge)):
+            child.kill()
+            assert [CLIENT.post(url, json=body).status_code for _ in range(2)] == [503, 200]
+        children = worker.children()
         proxy.process.kill()
-        assert eventually(lambda: has_ended(child))
+        assert len(children) == 2
+        assert eventually(lambda: all(map(has_ended, children)))
 
 
 def has_ended(process):

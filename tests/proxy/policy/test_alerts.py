@@ -4,7 +4,7 @@ import pytest
 from sidelight.protocols.counters import Drafts
 from sidelight.proxy.policy.alerts import WINDOW_S, Alerts, sketch
 from sidelight.stream.client.prompts import FIFTY
-from tests.proxy.mock_upstream import chat
+from tests.proxy.mock_upstream import CLIENT, chat
 
 SYSTEM = "You are a careful assistant. Answer in plain words. " * 100
 DIGITS = "0123456789abcdef"
@@ -65,4 +65,4 @@ def test_alerts_reach_the_log_and_the_metrics_without_prompts_or_keys(upstream, 
     for kind, count in before.items():
         assert proxy.metric("alerts_total", kind=kind) == count + 1
         assert f"alert={kind} tenant=" in proxy.log()
-    assert "private" not in proxy.log() + httpx.get(proxy.metrics_url).text
+    assert "private" not in proxy.log() + CLIENT.get(proxy.metrics_url).text

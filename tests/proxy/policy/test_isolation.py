@@ -4,17 +4,25 @@ import json
 import re
 from contextlib import contextmanager
 
-import httpx
 import pytest
 
 from sidelight.protocols import APIS
-from sidelight.proxy.launch import running
 from sidelight.proxy.policy.prefix import tag_prompt
-from tests.proxy.mock_upstream import JSON, QUICK, MockUpstream, Script, chat
+from tests.proxy.in_thread import in_thread
+from tests.proxy.mock_upstream import (
+    CHAT,
+    CLIENT,
+    JSON,
+    QUICK,
+    MockUpstream,
+    Script,
+    chat,
+    chunk,
+    event,
+)
 
-CLIENT = httpx.Client(timeout=60, trust_env=False)
 TAG = re.compile(r"\[\w{10}\]\n")
-CHAT, MESSAGES = "/v1/chat/completions", "/v1/messages"
+MESSAGES = "/v1/messages"
 HELLO = {"messages": [{"role": "user", "content": "hello"}]}
 
 
@@ -22,7 +30,7 @@ HELLO = {"messages": [{"role": "user", "content": "hello"}]}
 def deployed(*options, pages=(), **server):
     with MockUpstream(**server) as upstream:
         upstream.pages = {path: Script([page], 200, JSON) for path, page in dict(pages).items()}
-        with running(upstream.url, *QUICK, *options) as proxy:
+        with in_thread(upstream.url, *QUICK, *options) as proxy:
 
             def ask(path=CHAT, body=HELLO, key="a"):
                 return CLIENT.post(proxy.url + path, json=body, headers={"x-api-key": key})
@@ -93,6 +101,13 @@ def test_a_tenant_keeps_its_tag_and_strangers_share_none(ollama):
         lambda body: Script([json.dumps({"error": {"input": body}}).encode()], 400, JSON),
         lambda body: Script(chat(body["prompt"])),
         lambda body: Script(chat(*body["prompt"][:-5], "hello")),
+        lambda body: Script(
+            [
+                event(chunk({"role": "assistant", "content": body["prompt"][:1]})),
+                event(chunk({"content": body["prompt"][1:11]})),
+                event(chunk({"content": body["prompt"][11:]}, "stop")),
+            ]
+        ),
     ],
 )
 def test_the_tag_does_not_come_back(ollama, echo):
@@ -106,6 +121,25 @@ def test_a_prompt_that_cannot_be_tagged_is_isolated_otherwise_or_refused(ollama,
     assert ollama.ask("/v1/completions", body).json()["error"]["code"] == "not_isolated"
     with deployed("--isolation", "prefix", **LLAMA_CPP) as upstream:
         assert upstream.isolation("/v1/completions", body) == NO_CACHE
+
+
+@pytest.mark.parametrize(
+    ("fields", "status"),
+    [
+        ({"chat_template_kwargs": {"enable_thinking": False, "reasoning_effort": "high"}}, 200),
+        ({"chat_template_kwargs": {"documents": [{"text": "before the tag"}]}}, 400),
+        ({"chat_template_kwargs": HELLO}, 400),
+        ({"chat_template_kwargs": {"bos_token": "a text before the tag"}}, 400),
+        ({"messages": [{"role": "user\nbefore the tag", "content": ""}]}, 400),
+        ({"tools": [{"name": "mcp__files.read all"}]}, 200),
+        ({"tools": [{"name": "f\nbefore the tag"}]}, 400),
+    ],
+)
+def test_no_text_may_come_before_the_tag(fields, status):
+    """llama.cpp's messages read a cache that holds the untagged prompts of its other routes."""
+    with deployed(**LLAMA_CPP) as upstream:
+        assert upstream.ask(MESSAGES, HELLO | fields).status_code == status
+        assert upstream.isolation(CHAT, HELLO | fields) == NO_CACHE
 
 
 def test_an_upstream_that_refuses_unknown_fields_gets_the_tag(upstream, proxy):
@@ -126,6 +160,10 @@ def system(content):
     return {"role": "system", "content": content}
 
 
+def by(role, content):
+    return {"role": role, "content": content}
+
+
 def part(text, kind="text"):
     return {"type": kind, "text": text}
 
@@ -141,13 +179,43 @@ def part(text, kind="text"):
         ),
         (
             "chat",
+            {"messages": [by("developer", "d"), system("s"), user("a"), system("t")]},
+            {"messages": [by("developer", "Td"), system("Ts"), user("Ta"), system("Tt")]},
+        ),
+        (
+            "chat",
+            {"messages": [by("context", "c"), user("a"), by("assistant", "b")]},
+            {"messages": [by("context", "Tc"), user("Ta"), by("assistant", "b")]},
+        ),
+        (
+            "chat",
+            {"functions": [{"name": "f"}]},
+            {"functions": [{"name": "f", "description": "T"}]},
+        ),
+        (
+            "responses",
+            {"tools": [{"type": "web_search"}, {"type": "function", "name": "f"}]},
+            {
+                "tools": [
+                    {"type": "web_search"},
+                    {"type": "function", "name": "f", "description": "T"},
+                ]
+            },
+        ),
+        (
+            "responses",
+            {"input": [{"type": "function_call_output", "output": "o"}]},
+            {"input": [{"type": "function_call_output", "output": "To"}]},
+        ),
+        (
+            "chat",
             {"messages": [user([{"type": "image_url"}])]},
             {"messages": [user([part("T"), {"type": "image_url"}])]},
         ),
         (
             "chat",
             {"tools": [{"function": {"name": "f", "parameters": {}}}, {}]},
-            {"tools": [{"function": {"name": "f", "parameters": {}, "description": "T"}}, {}]},
+            {"tools": [{"function": {"name": "f", "description": "T", "parameters": {}}}, {}]},
         ),
         (
             "messages",
@@ -157,6 +225,11 @@ def part(text, kind="text"):
                 "messages": [user("Ta")],
                 "tools": [{"type": "bash"}],
             },
+        ),
+        (
+            "messages",
+            {"tools": [{"type": "other", "description": "d"}, {}, {}]},
+            {"tools": [{"type": "other", "description": "Td"}, {"description": "T"}, {}]},
         ),
         ("responses", {"instructions": "s", "input": "a"}, {"instructions": "Ts", "input": "Ta"}),
         ("responses", {"input": [user([])]}, {"input": [user([part("T", "input_text")])]}),
@@ -181,4 +254,4 @@ def part(text, kind="text"):
 )
 def test_whatever_a_template_may_put_first_starts_with_the_tag(api, asked, sent):
     assert tag_prompt(asked, APIS[api], "T")
-    assert asked == sent
+    assert json.dumps(asked) == json.dumps(sent)  # a template prints keys in their order

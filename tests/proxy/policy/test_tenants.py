@@ -2,7 +2,6 @@
 
 import json
 
-import httpx
 import pytest
 from openai.types.responses import ResponseUsage
 
@@ -12,12 +11,20 @@ from sidelight.proxy.launch import running
 from sidelight.proxy.policy.rewriting import cap_draft_window
 from sidelight.proxy.policy.routes import Routes
 from sidelight.proxy.policy.tenants import identify
-from tests.proxy.mock_upstream import QUICK, MockUpstream, Script, chat, read_frames, send_raw
+from tests.proxy.in_thread import in_thread
+from tests.proxy.mock_upstream import (
+    CHAT,
+    CLIENT,
+    QUICK,
+    MockUpstream,
+    Script,
+    chat,
+    read_frames,
+    send_raw,
+)
 
-CLIENT = httpx.Client(timeout=60, trust_env=False)
 
-
-def ask(proxy, headers=None, path="/v1/chat/completions", **body):
+def ask(proxy, headers=None, path=CHAT, **body):
     return CLIENT.post(proxy.url + path, json=body, headers=headers)
 
 
@@ -67,7 +74,7 @@ def test_a_client_cannot_reopen_the_cache(upstream, proxy):
 
 
 def test_a_trusted_header_names_the_tenant_and_the_draft_cap_is_sent(upstream):
-    with running(upstream.url, *QUICK, "--tenant-header", "X-Team", "--max-draft", "2") as proxy:
+    with in_thread(upstream.url, *QUICK, "--tenant-header", "X-Team", "--max-draft", "2") as proxy:
         red, red_again, blue = (
             forwarded(upstream, proxy, {"x-team": team, "x-api-key": key})
             for team, key in [("red", "1"), ("red", "2"), ("blue", "1")]
@@ -186,7 +193,7 @@ def test_the_model_list_is_open(upstream, proxy, path):
 def test_a_user_may_open_a_route():
     with (
         MockUpstream(name="llama.cpp") as upstream,
-        running(upstream.url, *QUICK, "--open-route", "/api/*", "--open-route", "/comp*") as p,
+        in_thread(upstream.url, *QUICK, "--open-route", "/api/*", "--open-route", "/comp*") as p,
     ):
         assert ask(p, path="/api/show", a=1).content == b"".join(chat("hi"))
         assert upstream.requests[-1][1] == {"a": 1}

@@ -15,12 +15,11 @@ from sidelight.proxy.shaping.cleaning import Cleaner
 from sidelight.proxy.shaping.framing import JsonLines
 from sidelight.proxy.shaping.profiles import PROFILES, Buckets
 from sidelight.proxy.shaping.replay import replay
-from tests.proxy.mock_upstream import DONE, chat, chunk, event, line, said
+from tests.proxy.mock_upstream import DONE, OPEN, STOP, WORD, chat, chunk, event, line, said
 from tests.proxy.shaping.test_shaper import at_rate, bodies, shape, spelled_out
 from tests.proxy.streams import TEXT, typed
 
 BALANCED = PROFILES["balanced"]
-OPEN, STOP, _ = chat()
 
 
 def joined(frames):
@@ -55,11 +54,12 @@ def test_a_large_closing_event_leaves_early_but_ends_last():
 
 @pytest.mark.parametrize(("rate", "seconds"), [(1500, 6), (3000, 0.5), (3000, 3), (3000, 10)])
 def test_a_fast_engine_ends_within_one_bucket_of_its_own_end(rate, seconds):
-    events = chat(*["word"] * int(rate * seconds))
+    tokens = int(rate * seconds)
+    events = [OPEN, *[WORD] * tokens, STOP, DONE]
     frames = replay(at_rate(events, rate), BALANCED)
     ends = dropwhile(lambda n: 0.16 + n * 0.08 < 0.1 + seconds, BALANCED.length_ms.boundaries(80))
     assert len(frames) in islice(ends, 2)
-    assert spelled_out(joined(frames)) == spelled_out(b"".join(events))
+    assert spelled_out(joined(frames)) == spelled_out(b"".join(chat("word" * tokens)))
 
 
 @pytest.mark.parametrize(
