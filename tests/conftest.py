@@ -12,6 +12,9 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from sidelight.cli import main
+from sidelight.startup import collect_rarely
+
+collect_rarely()
 
 settings.register_profile(
     "sidelight",

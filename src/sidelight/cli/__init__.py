@@ -12,6 +12,7 @@ from typer.core import TyperCommand
 
 from sidelight import __version__
 from sidelight.errors import one_line
+from sidelight.startup import collect_rarely
 from sidelight.text import printable
 
 _GROUPS = {
@@ -108,6 +109,7 @@ def build_app() -> typer.Typer:
 
 
 def main() -> None:
+    collect_rarely()
     # A polite kill then unwinds like Ctrl-C, so that children stop and scratch files go.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

@@ -10,6 +10,7 @@ from typing import Any
 
 from sidelight.errors import SidelightError
 from sidelight.probes.process import Process, launched, thread_settings
+from sidelight.startup import collect_rarely
 
 _ANSWER_WITHIN_S = 1200
 # One thread and fixed hashes make the child repeat itself.
@@ -66,4 +67,5 @@ def _serve(connection: Connection) -> None:
 
 
 if __name__ == "__main__":
+    collect_rarely()
     _serve(Connection(int(sys.argv[1])))

@@ -113,8 +113,8 @@ def test_an_interrupted_audit_keeps_its_finished_checks(tmp_path, name):
 @pytest.mark.models
 def test_llama_cpp_leaks_and_is_told_its_own_flags(cli):
     with running(LabSettings(engine="llama-cpp", api_keys=KEYS)) as server:
-        checks = ("--checks", "counters,token-length,prompt-cache", "--timeout", "600")
-        run = cli("audit", "endpoint", server.url, *BOTH, *FAST, *checks)
+        checks = ("--checks", "counters,token-length,prompt-cache", "--api", "chat")
+        run = cli("audit", "endpoint", server.url, *BOTH, *FAST, *checks, "--timeout", "600")
     counters, lengths, cache = json.loads(run.stdout)["findings"]
     assert (run.code, counters["severity"], lengths["verdict"]) == (1, "high", "leak")
     assert "timings.cache_n" in counters["details"]["fields_showing_another_key"]

@@ -17,6 +17,7 @@ from sidelight.lab.builtin.packed_linear import pack_linear_layers
 from sidelight.lab.builtin.request_body import RequestBody
 from sidelight.lab.builtin.routes import application
 from sidelight.lab.settings import LabSettings
+from sidelight.startup import collect_rarely
 
 _MAX_CONNECTIONS = 128  # each answer in progress holds its own key-value cache
 
@@ -39,6 +40,7 @@ def _warm_engine(settings: LabSettings) -> Engine:
 
 
 def main() -> None:
+    collect_rarely()
     settings = LabSettings(**json.loads(os.environ.pop("SIDELIGHT_LAB_SETTINGS")))
     worker = ThreadPoolExecutor(1)
     try:
