@@ -40,6 +40,7 @@ class Server:
         self._replicas = [PrefixCache(self._engine) for _ in range(self._engine.replicas)]
         self._responses = ResponseCache(self._gateway.matches_similar)
         self._turn = 0
+        self._drained_s = 0.0
         self._totals: collections.Counter[str] = collections.Counter()
         self._spent = {key: collections.Counter() for key in KEYS}
 
@@ -61,10 +62,17 @@ class Server:
         surface = ROUTES.get(request.path)
         if request.method == "POST" and surface in self._engine.surfaces:
             ask = read_ask(surface, request.body, self._engine, self._gateway)
-            return self._complete(request, key, ask)
+            delay_s, answer = self._limited_s(), self._complete(request, key, ask)
+            return answer._replace(wait_s=answer.wait_s + delay_s)
         if request.method == "GET" and request.path in (pages := self._pages()):
             return whole(pages[request.path])
         raise Refusal(405 if surface in self._engine.surfaces else 404, "No such route.")
+
+    def _limited_s(self) -> float:
+        now_s, interval_s = self._clock(), self._gateway.limit_interval_s
+        behind_s = max(0.0, self._drained_s - now_s)
+        self._drained_s = now_s + behind_s + interval_s
+        return max(0.0, behind_s - self._gateway.limit_burst * interval_s)
 
     def _pages(self) -> dict[str, object]:
         listed = {"id": MODEL, "object": "model", "created": _EPOCH_S, "owned_by": "organization"}

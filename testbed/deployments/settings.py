@@ -99,6 +99,10 @@ class Gateway(_Settings):
     hold_s: float = 0.0
     """The first token waits for a multiple of this."""
 
+    limit_interval_s: float = 0.0
+    limit_burst: int = 0
+    """Requests beyond the burst are delayed to one an interval, as by nginx's `limit_req`."""
+
     salts_by_key: bool = False
     response_cache: Sharing = "off"
     matches_similar: bool = False

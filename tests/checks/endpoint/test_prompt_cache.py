@@ -50,6 +50,15 @@ def test_the_probe_grows_past_a_hold_on_the_first_token():
     assert (found.verdict, found.details["prefix_words"]) == ("leak", 32_000)
 
 
+@pytest.mark.parametrize("burst", [0, 20])
+@pytest.mark.parametrize(("sharing", "verdict"), [("shared", "leak"), ("per key", "clear")])
+def test_a_limiter_that_delays_requests_does_not_hide_replicas(sharing, verdict, burst):
+    engine = Engine(
+        prefix_cache=sharing, replicas=4, context_tokens=2048, prefill_tokens_per_s=2000
+    )
+    assert audit(engine, CHECK, limit_interval_s=1, limit_burst=burst).verdict == verdict
+
+
 @pytest.mark.parametrize(("similar", "kind"), [(False, "whole-response"), (True, "similar-prompt")])
 @pytest.mark.parametrize("prefill", [2000, 10**9])
 def test_a_response_cache_is_found_and_named(similar, kind, prefill):

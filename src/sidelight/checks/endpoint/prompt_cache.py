@@ -15,6 +15,7 @@ from sidelight.findings import Finding, seconds
 from sidelight.stats import Plan
 from sidelight.stream.cache.across_keys import Outcome, compare, glance, still_hits
 from sidelight.stream.cache.ladder import WORDS
+from sidelight.stream.cache.limiter import slow_down_for_limiter
 from sidelight.stream.cache.probe import Probe
 from sidelight.stream.cache.search import MAX_REPLICAS, Hit, Search
 from sidelight.stream.client.endpoint import Endpoint, Rejected
@@ -169,12 +170,17 @@ def cost(workload: Workload) -> Cost:
 
 def run(endpoint: Endpoint, plan: Plan, workload: Workload) -> Finding:
     """Does a prompt sent under one key answer sooner under another?"""
-    audit = _Audit(Search.on(endpoint, plan, workload), plan.spending(), workload, Ledger(endpoint))
-    for outcome in audit.tests():
-        audit.outcomes.append(outcome)
-        if outcome.verdict == "leak":
-            return _leak(audit, outcome)
-    return _no_leak(audit)
+    plans, search = plan.spending(), Search.on(endpoint, plan, workload)
+    while True:
+        audit = _Audit(search, plans, workload, Ledger(endpoint))
+        for outcome in audit.tests():
+            audit.outcomes.append(outcome)
+            if outcome.verdict == "leak":
+                return _leak(audit, outcome)
+        # A limiter that allows a burst may have set in since the search began.
+        if not slow_down_for_limiter(search.probe):
+            return _no_leak(audit)
+        search = Search(search.probe, workload)
 
 
 def _leak(audit: _Audit, found: Outcome) -> Finding:

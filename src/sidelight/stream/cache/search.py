@@ -10,6 +10,7 @@ import numpy as np
 
 from sidelight.stats import Plan
 from sidelight.stream.cache.ladder import MIN_SAVING_S, Ladder, Rung
+from sidelight.stream.cache.limiter import slow_down_for_limiter
 from sidelight.stream.cache.probe import Probe
 from sidelight.stream.client.endpoint import Endpoint
 from sidelight.stream.client.workload import Workload
@@ -47,7 +48,8 @@ class Search:
         if cls not in endpoint.learned:
             # The clock joins the seed: a repeated run would find its own misses still cached.
             seed = [int(plan.rng("caches").integers(2**63)), int(abs(endpoint.clock()) * 1e6)]
-            endpoint.learned[cls] = cls(Probe(endpoint, np.random.default_rng(seed), 0), workload)
+            slow_down_for_limiter(probe := Probe(endpoint, np.random.default_rng(seed), 0))
+            endpoint.learned[cls] = cls(probe, workload)
         search: Self = endpoint.learned[cls]
         return search
 
