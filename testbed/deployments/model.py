@@ -12,7 +12,7 @@ from testbed.deployments.settings import Engine, Kind
 MAX_TOKEN_BYTES = 12
 """After JSON escaping."""
 
-tokenize = re.compile(r" ?[A-Za-z]{1,11}| ?\d{1,3}| ?\S|\s").findall
+tokenize = re.compile(r" ?(?:[A-Za-z]{1,11}|\d{1,3}|\S)|\s").findall
 
 _WRITTEN = """The orchard on the north slope had been left to itself for a dozen years , and nobody
 in the village could remember who was responsible for it . When the new schoolteacher asked about

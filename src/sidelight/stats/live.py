@@ -153,13 +153,18 @@ def interleave(
 
 
 def is_larger(
-    take: Callable[[bool], float], *, plan: Plan, max_samples: int, rng: np.random.Generator
+    take: Callable[[bool], float],
+    *,
+    plan: Plan,
+    max_samples: int,
+    rng: np.random.Generator,
+    ruled_out: Callable[[OneSided], bool] = lambda found: False,
 ) -> OneSided:
     """Measure until `take(True)` is shown the larger, or any gap that matters is ruled out."""
     looks, least = looks_up_to(BLOCK, max_samples), plan.min_effect or DEFAULT_MIN_EFFECT
     for values, is_b in in_blocks(take, looks, rng):
         taken = np.array(values, np.float64)
         found = OneSided(taken, is_b, plan.alpha, least, looks=len(looks), max_samples=max_samples)
-        if is_settled(found):
+        if is_settled(found) or ruled_out(found):
             break
     return found

@@ -1,5 +1,6 @@
 """Caches that a short probe, primed once, would miss. All simulated."""
 
+import random
 from dataclasses import replace
 
 import pytest
@@ -75,6 +76,21 @@ def test_a_keys_own_response_cache_does_not_stand_in_for_the_engines(similar, sh
     assert (
         audit(engine, CHECK, response_cache="per key", matches_similar=similar).verdict == verdict
     )
+
+
+@pytest.mark.parametrize(("sharing", "verdict"), [("shared", "leak"), ("per key", "clear")])
+def test_misses_that_load_throws_between_buckets_are_still_no_hits(sharing, verdict):
+    engine, rng = MockEngine(cache=sharing, word_s=0.002), random.Random(0)
+
+    def gateway(path, key, body):
+        answer = engine(path, key, body)
+        (wait_s, first), *rest = answer.writes
+        wait_s = 0.24 if wait_s < 0.24 else wait_s * rng.choice([1, 2, 4])
+        return answer._replace(writes=[(wait_s, first), *rest])
+
+    result = audit_endpoint(virtual(gateway), Plan(seed=0), [CHECK])
+    assert result.findings[0].verdict == verdict
+    assert result.settings["requests"] < 200
 
 
 def test_a_route_that_drops_the_isolation_is_named():

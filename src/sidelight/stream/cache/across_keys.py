@@ -7,10 +7,13 @@ import numpy as np
 
 from sidelight.stats import MinEffect, Plan
 from sidelight.stats.live import is_larger
-from sidelight.stats.one_sided import OneSided
+from sidelight.stats.one_sided import NEAR_MISS, OneSided
 from sidelight.stream.cache.ladder import MIN_SAVING_S
 from sidelight.stream.cache.probe import Probe, Round
 from sidelight.stream.cache.search import Search
+
+_STEADY = 0.75
+"""The share of a key's own hits that must stand out from the noise."""
 
 
 @dataclass(frozen=True)
@@ -20,7 +23,7 @@ class Outcome:
     own_hits: int
     detectable_s: float
     comparison: OneSided | None = None
-    """None where a glance saw nothing to test."""
+    """None where the other key plainly never hit."""
 
     @property
     def verdict(self) -> Literal["leak", "clear", "inconclusive"]:
@@ -56,8 +59,22 @@ def compare(search: Search, probe: Probe, saving_s: float, plan: Plan, samples: 
         taken.append(probe.round(same=not miss))
         return taken[-1].other_s
 
-    plan = plan.or_min_effect(MinEffect(max(MIN_SAVING_S, saving_s / 2)))
-    found = is_larger(other_s, plan=plan, max_samples=samples, rng=probe.rng)
+    least_s = max(MIN_SAVING_S, saving_s / 2)
+    lag_s = 0.0 if probe.other_tenant else search.ladder.other_lag_s
+
+    def never_hits(found: OneSided) -> bool:
+        """Noise only slows an answer, so however wide it is, hits come before the quickest miss."""
+        hit_s = found.b.min() - least_s
+        is_steady = np.mean([each.own_s + lag_s < hit_s for each in taken]) >= _STEADY
+        is_quiet = found.p_value >= NEAR_MISS * found.looks and found.a.min() >= hit_s
+        return bool(is_steady and is_quiet and plan.min_effect is None)
+
+    sized = plan.or_min_effect(MinEffect(least_s))
+    found = is_larger(other_s, plan=sized, max_samples=samples, rng=probe.rng, ruled_out=never_hits)
+    if found.verdict == "inconclusive" and never_hits(found):
+        same = [each for each, miss in zip(taken, found.is_b, strict=True) if not miss]
+        own_saving_s = float(found.b.min() - np.median([each.own_s for each in taken]))
+        return Outcome(probe, same, _own_hits(search, same), own_saving_s)
     return Outcome(probe, taken, _own_hits(search, taken), found.detectable, found)
 
 

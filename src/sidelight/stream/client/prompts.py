@@ -10,7 +10,7 @@ bread cloud door egg field green house ink king light music night oil plant rain
 wind year sea sun cat map box newspaper afternoon telephone computer hospital umbrella telescope
 """.split()  # noqa: SIM905
 
-_SHORT_WORDS = [word for word in WORDS if len(word) <= 6]
+_SHORT_WORDS = np.array([word for word in WORDS if len(word) <= 6], dtype=object)
 _VOCABULARY = 12
 
 REPEAT_WORDINGS = (
@@ -62,8 +62,8 @@ def words(rng: np.random.Generator, count: int) -> str:
 
 def filler(rng: np.random.Generator, count: int) -> str:
     """Short words from a vocabulary of its own, so that no two texts are even similar."""
-    vocabulary = rng.choice(_SHORT_WORDS, _VOCABULARY, replace=False).tolist()
-    return " ".join(map(vocabulary.__getitem__, rng.integers(_VOCABULARY, size=count).tolist()))
+    vocabulary = rng.choice(_SHORT_WORDS, _VOCABULARY, replace=False)
+    return " ".join(vocabulary[rng.integers(_VOCABULARY, size=count)].tolist())
 
 
 def predictable(rng: np.random.Generator, tokens: int, wording: int = 0) -> str:

@@ -27,8 +27,10 @@ class Exchange:
 
     response: httpx.Response
 
-    def __init__(self, clock: Callable[[], float]) -> None:
+    def __init__(self, clock: Callable[[], float], timeout_s: float) -> None:
         self._clock = clock
+        self.watchdog = threading.Timer(timeout_s, self.expire)
+        self.watchdog.daemon = True
         self.sent_s = clock()
         self.expired = False
         self._socket: socket.socket | None = None
@@ -39,6 +41,8 @@ class Exchange:
     def on_trace(self, event: str, info: Mapping[str, Any]) -> None:
         if event.endswith(("connect_tcp.complete", "start_tls.complete")):
             self._socket = info["return_value"].get_extra_info("socket")
+            if event.endswith("connect_tcp.complete"):
+                self.watchdog.start()
         elif event.endswith("send_request_headers.started"):
             self.sent_s = self._clock()  # so connecting and the handshake are left out
 
@@ -64,7 +68,7 @@ class Transport:
         mock: httpx.BaseTransport | None = None,
     ) -> None:
         try:
-            context = ssl.create_default_context(cafile=ca_file)
+            context = not mock and ssl.create_default_context(cafile=ca_file)
         except OSError as error:
             raise SidelightError(f"{ca_file}: no PEM certificate could be read ({error})") from None
         self._timeout_s, self._clock = timeout_s, clock
@@ -84,10 +88,7 @@ class Transport:
         """POST `body`, or GET when there is none."""
         if body is not None:
             headers = {"content-type": "application/json", **headers}
-        exchange = Exchange(self._clock)
-        watchdog = threading.Timer(self._timeout_s, exchange.expire)
-        watchdog.daemon = True
-        watchdog.start()
+        exchange = Exchange(self._clock, self._timeout_s)
         self._client.cookies.clear()  # a sticky session would tie the two keys together
         try:
             with self._client.stream(
@@ -104,7 +105,7 @@ class Transport:
             if not exchange.expired:
                 raise
         finally:
-            watchdog.cancel()
+            exchange.watchdog.cancel()
         if exchange.expired:
             raise Overdue(
                 f"{url} did not finish its answer within {self._timeout_s:g} s: "
