@@ -44,6 +44,11 @@ typedef struct {
 static pthread_key_t workspace_key;
 static top_p_kernel *kernel;
 
+/* Exported, so that the constant-time tests examine the machine code that is installed. */
+__attribute__((visibility("default"))) int sidelight_top_p_paths(top_p_path paths[3]) {
+  return top_p_paths(paths);
+}
+
 static void prepare(void) {
   top_p_path paths[3];
   top_p_paths(paths);

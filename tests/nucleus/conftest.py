@@ -1,4 +1,6 @@
 import json
+import multiprocessing
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -30,6 +32,30 @@ def make_model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_model(make_model):
     return make_model("tiny")
+
+
+def _on_one_thread(function, *arguments):
+    import torch
+
+    torch.set_num_threads(1)  # the parent's pool of threads does not survive a fork
+    function(*arguments)
+
+
+@pytest.fixture
+def in_child():
+    """Start a function in a process. A fork has torch and transformers loaded already."""
+    context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+    children = []
+
+    def start(function, *arguments):
+        children.append(context.Process(target=_on_one_thread, args=(function, *arguments)))
+        children[-1].start()
+        return children[-1]
+
+    yield start
+    for child in children:
+        child.kill()
+        child.join()
 
 
 @pytest.fixture

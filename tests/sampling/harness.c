@@ -1,7 +1,7 @@
 /* Drives the kernel without Python, so that Valgrind, a single-stepper or an emulator can watch.
  *
- *   harness taint [branch|index]   run every job with the logits marked undefined
- *   harness steps [branch]         print a hash of the instruction addresses for several inputs
+ *   harness taint [leaky]          run every job with the logits marked undefined
+ *   harness steps [leaky]          print a hash of the instruction addresses for several inputs
  *   harness run TASK VOCABULARY TOP_K P MIN_P
  *                                  float32 rows from stdin to results on stdout, on the first path
  */
@@ -21,22 +21,20 @@
 #define VALGRIND_MAKE_MEM_UNDEFINED(at, bytes) abort()
 #endif
 
-enum { VOCABULARY = 531 };
+enum { VOCABULARY = BLOCK + 19 };
 static unsigned char logits[8 * VOCABULARY], out[8 * VOCABULARY];
 static volatile int sink[256];
 
-static int32_t leaky_branch(const top_p_job *job) {
-  for (int i = 0; i < (((const unsigned char *)job->logits)[0] & 15); i++) sink[0]++;
-  return 0;
-}
-
-static int32_t leaky_index(const top_p_job *job) {
-  return sink[((const unsigned char *)job->logits)[0]];
+/* The control: a branch and an address that follow the logits. */
+static int32_t leaky(const top_p_job *job) {
+  unsigned char first = *(const unsigned char *)job->logits;
+  for (int i = 0; i < (first & 15); i++) sink[0]++;
+  return sink[first];
 }
 
 /* Between them these reach every method: few and many candidates, the shortlist, the boundary. */
 static const top_p_steps STEPS[] = {
-    {0.7, 0, 0, 0.9, 0},  {0.7, 40, 0.01, 0.5, 0.05}, {1, 0, 0, 0.01, 0}, {0.7, 200, 0, 0.9, 0.05},
+    {0.7, 0, 0, 0.9, 0},  {0.7, 20, 0.01, 0.5, 0.05}, {1, 0, 0, 0.01, 0}, {0.7, 200, 0, 0.9, 0.05},
     {1, 0, 0.05, 0.3, 0}, {0.7, 200, 0, 1, 0},        {1, 0, 0, 1, 0.05}, {1, 0, 0, 0, 0},
 };
 enum { SETTINGS = sizeof STEPS / sizeof *STEPS };
@@ -115,7 +113,7 @@ int main(int count, char **arguments) {
   top_p_path paths[3];
   int path_count = top_p_paths(paths);
   if (count == 3) {
-    paths[0] = (top_p_path){"control", arguments[2][0] == 'b' ? leaky_branch : leaky_index};
+    paths[0] = (top_p_path){"control", leaky};
     path_count = 1;
   }
   if (!strcmp(arguments[1], "taint"))

@@ -1,9 +1,11 @@
 """Top-p the plain way, in float64, for the kernels to be tested against."""
 
 import numpy as np
+import torch
 from scipy import stats
 
 TOLERANCE = 1e-5
+TORCH_TYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 
 
 def softmax(row, temperature=1.0):

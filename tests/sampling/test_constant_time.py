@@ -4,18 +4,21 @@ import platform
 import re
 import shutil
 import subprocess
+import sys
 from functools import cache
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from sidelight.sampling import _top_p, cpu
+from sidelight.sampling import _top_p, cpu, preload
 from sidelight.sampling.request import Task
 from tests.sampling.reference import assert_follows, assert_kept, nucleus, tied_and_masked
 
 NATIVE = Path(__file__).parents[2] / "native" / "sampling"
-BUILDS = ["gcc -O3", "gcc -O2", "gcc -Os", "clang -O3"]
+INSTALLED = "cc -O2"  # only the harness is compiled, and it calls the kernel as it was installed
+BUILDS = [pytest.param(INSTALLED, id="installed"), "gcc -O2", "gcc -Os", "clang -O3"]
+FOR_NEON = "aarch64-linux-gnu-gcc -O3 -static"
 on_x86_linux = pytest.mark.skipif(
     (platform.system(), platform.machine()) != ("Linux", "x86_64"), reason="needs x86-64 Linux"
 )
@@ -27,13 +30,25 @@ def need(program):
     return program
 
 
+def kernel_for(command):
+    """Compiling takes most of these tests' time, so a path that cannot be run is left out."""
+    if command == INSTALLED:
+        return ["-Dtop_p_paths=sidelight_top_p_paths", preload.library()]
+    unused = "portable" if command == FOR_NEON else "avx512"
+    sources = [source for source in NATIVE.glob("paths/*.c") if source.stem != unused]
+    return [*sources, f"-Wl,--defsym=top_p_{unused}=0"]
+
+
 @pytest.fixture(scope="module")
 def build(tmp_path_factory):
+    if sys.platform != "linux":
+        pytest.skip("needs Linux")
+
     @cache
     def compiled(command):
         compiler, *flags = command.split()
         program = tmp_path_factory.mktemp("harness") / "harness"
-        sources = [Path(__file__).with_name("harness.c"), *NATIVE.glob("paths/*.c")]
+        sources = [Path(__file__).with_name("harness.c"), *kernel_for(command)]
         subprocess.run(
             [need(compiler), *flags, f"-I{NATIVE}", *sources, "-lm", "-o", program], check=True
         )
@@ -56,13 +71,11 @@ def test_no_branch_or_address_depends_on_tainted_logits(build, command):
 
 
 @pytest.mark.parametrize("command", BUILDS)
-@pytest.mark.parametrize(
-    ("leak", "report"), [("branch", "Conditional jump"), ("index", "Use of uninitialised value")]
-)
-def test_taint_catches_the_leaky_controls(build, command, leak, report):
-    run = under_memcheck(build(command), "taint", leak)
+def test_taint_catches_the_leaky_control(build, command):
+    run = under_memcheck(build(command), "taint", "leaky")
     assert run.returncode == 9
-    assert report in run.stderr
+    assert "Conditional jump" in run.stderr
+    assert "Use of uninitialised value" in run.stderr
 
 
 @on_x86_linux
@@ -70,11 +83,11 @@ def test_the_fastest_path_runs_the_same_instructions_on_any_logits(build):
     """Valgrind cannot run AVX-512, so this single-steps the real CPU."""
 
     def hashes(*control):
-        return subprocess.check_output([build(BUILDS[0]), "steps", *control], text=True).split()
+        return subprocess.check_output([build(INSTALLED), "steps", *control], text=True).split()
 
     first, *rest = hashes()
     assert rest == [first] * 3
-    assert len(set(hashes("branch"))) > 1
+    assert len(set(hashes("leaky"))) > 1
 
 
 @on_x86_linux
@@ -93,12 +106,7 @@ def on_neon(build):
 
     def run(task, rows, top_k, p, min_p):
         settings = map(str, (int(task), rows.shape[1], top_k, p, min_p))
-        command = [
-            need("qemu-aarch64"),
-            build("aarch64-linux-gnu-gcc -O3 -static"),
-            "run",
-            *settings,
-        ]
+        command = [need("qemu-aarch64"), build(FOR_NEON), "run", *settings]
         done = subprocess.run(command, input=rows.tobytes(), capture_output=True, check=True)
         assert done.stderr == b"neon"
         return done.stdout

@@ -1,5 +1,8 @@
 import json
 import shutil
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -8,7 +11,9 @@ from sidelight.checks.sampler.audit import audit_sampler
 from sidelight.errors import SidelightError
 from sidelight.files.models import DEFAULT_MODEL
 from sidelight.nucleus.samplers.adapters import SamplerSpec
+from sidelight.nucleus.samplers.child_sampler import ChildSampler
 from sidelight.nucleus.samplers.sample_text import text_rows
+from sidelight.nucleus.samplers.trace_observer import tracing
 from sidelight.probes.library import UnavailableError, native
 from sidelight.sampling import nucleus_sizes
 from sidelight.stats import MinEffect, Plan
@@ -21,7 +26,9 @@ PLAN = Plan(alpha=1e-9, seed=0)
 
 @pytest.fixture(scope="module")
 def real_rows():
-    return text_rows(DEFAULT_MODEL)
+    """Enough for one planted passage."""
+    with patch("sidelight.nucleus.samplers.sample_text.MOST_ROWS", 600):
+        return text_rows(DEFAULT_MODEL)
 
 
 @pytest.fixture
@@ -34,6 +41,29 @@ def valgrind():
         pytest.skip("valgrind is not on PATH")
 
 
+@pytest.fixture(scope="module")
+def shared_tracing():
+    """Python takes seconds to start under Valgrind, so each tool's child takes every sampler."""
+    observers = {}
+    with ExitStack() as children:
+
+        @contextmanager
+        def shared(spec, rows_file, tool="callgrind"):
+            if tool in observers:
+                observers[tool].sampler.call(ChildSampler.__init__, spec, rows_file)
+            else:
+                observers[tool] = children.enter_context(tracing(spec, rows_file, tool))
+            yield replace(observers[tool], spec=spec, rows_file=rows_file)
+
+        yield shared
+
+
+@pytest.fixture
+def traced(valgrind, shared_tracing, monkeypatch):
+    for module in ("checks.sampler.sampler_trace", "nucleus.samplers.trace_observer"):
+        monkeypatch.setattr(f"sidelight.{module}.tracing", shared_tracing)
+
+
 def audit(name, rows, *checks, plan=PLAN, budget_s=60):
     spec, named = SamplerSpec(name), checks or None
     result = audit_sampler(spec, rows, plan, model=DEFAULT_MODEL, checks=named, budget_s=budget_s)
@@ -43,7 +73,8 @@ def audit(name, rows, *checks, plan=PLAN, budget_s=60):
 @pytest.mark.models
 @pytest.mark.llama_cpp
 def test_llama_cpps_step_times_follow_the_nucleus_and_identify_the_text(real_rows):
-    timing, fingerprint = audit("llama-cpp", real_rows)
+    likeliest = np.sort(np.argsort(real_rows.mean(axis=0))[-8192:])
+    timing, fingerprint = audit("llama-cpp", real_rows.take(likeliest, axis=1))
     assert (timing.verdict, fingerprint.verdict) == ("leak", "leak")
     assert timing.details["rank_correlation"] > 0.3
 
@@ -122,8 +153,15 @@ def test_torch_samplers_draw_from_the_nucleus(name, made_rows):
         assert (row > row[int(sampler.step())]).sum() <= nucleus_sizes(row, 0.9)
 
 
+def test_the_trace_finds_no_difference_in_sidelights_sampler(traced, made_rows):
+    """The first, so that it meets children that have run nothing else."""
+    (finding,) = audit("sidelight", made_rows, "sampler-trace")
+    assert finding.verdict == "clear", finding.details
+    assert len(set(finding.raw["instructions"])) == 1
+
+
 @pytest.mark.llama_cpp
-def test_the_trace_names_llama_cpps_loop_over_the_nucleus(valgrind, made_rows):
+def test_the_trace_names_llama_cpps_loop_over_the_nucleus(traced, made_rows):
     (finding,) = audit("llama-cpp", made_rows, "sampler-trace")
     assert (finding.verdict, finding.evidence) == ("leak", "traced")
     assert finding.details["follows_size"]
@@ -132,19 +170,13 @@ def test_the_trace_names_llama_cpps_loop_over_the_nucleus(valgrind, made_rows):
 
 
 @pytest.mark.llama_cpp
-def test_the_trace_finds_no_difference_in_the_preloaded_default_chain(valgrind, made_rows):
+def test_the_trace_finds_no_difference_in_the_preloaded_default_chain(traced, made_rows):
     spec = SamplerSpec("llama-cpp+sidelight", 0.95, 40, min_p=0.05, temperature=0.8)
     result = audit_sampler(spec, made_rows, PLAN, model=DEFAULT_MODEL, checks=["sampler-trace"])
     assert result.findings[0].verdict == "clear", result.findings[0].details
 
 
-def test_the_trace_finds_no_difference_in_sidelights_sampler(valgrind, made_rows):
-    (finding,) = audit("sidelight", made_rows, "sampler-trace")
-    assert finding.verdict == "clear", finding.details
-    assert len(set(finding.raw["instructions"])) == 1
-
-
-def test_the_trace_finds_an_address_where_the_counts_agree(valgrind, made_rows):
+def test_the_trace_finds_an_address_where_the_counts_agree(traced, made_rows):
     (finding,) = audit(f"{USERS}:looks_up_its_token", made_rows, "sampler-trace")
     assert finding.verdict == "leak"
     assert not finding.details["functions"]

@@ -1,8 +1,8 @@
 import csv
+import itertools
 import json
 import os
 import signal
-import subprocess
 import sys
 import time
 from pathlib import Path
@@ -11,6 +11,7 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 
+from sidelight.cli import main
 from sidelight.errors import SidelightError
 from sidelight.nucleus.index.corpus import corpus_files, read_documents
 from sidelight.nucleus.index.indexer import build
@@ -137,26 +138,21 @@ def test_two_runs_cannot_write_at_once(tmp_path, tiny_model):
         build(tmp_path / "ix", read_documents(files, "text"), scorer, starts_another)
 
 
-KILLED_AT_A_BATCH = """
-import itertools, os, signal, sys
-from pathlib import Path
-from sidelight.nucleus.index.corpus import read_documents
-from sidelight.nucleus.index import indexer
-from sidelight.nucleus.index.scorer import Scorer
+def build_until_killed(folder, files, model, fatal_batch):
+    count = itertools.count(1)
 
-indexer.SHARD_TOKENS, count = 3000, itertools.count(1)
-def run(function, jobs):
-    for job in jobs:
-        if next(count) == int(sys.argv[3]):
-            os.kill(os.getpid(), signal.SIGKILL)
-        yield function(job)
-documents = read_documents(sys.argv[4:], "text")
-indexer.build(Path(sys.argv[1]), documents, Scorer.load(sys.argv[2], 0.9), run)
-"""
+    def run(function, jobs):
+        for job in jobs:
+            if next(count) == fatal_batch:
+                os.kill(os.getpid(), signal.SIGKILL)
+            yield function(job)
+
+    with patch("sidelight.nucleus.index.indexer.SHARD_TOKENS", 3000):
+        build(folder, read_documents(files, "text"), Scorer.load(model, 0.9), run)
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs SIGKILL")
-def test_a_killed_run_resumes_without_scoring_anything_twice(tmp_path, tiny_model):
+def test_a_killed_run_resumes_without_scoring_anything_twice(tmp_path, tiny_model, in_child):
     files, scorer = write_corpus(tmp_path / "corpus"), Scorer.load(tiny_model, 0.9)
 
     def counted_build(folder):
@@ -171,9 +167,9 @@ def test_a_killed_run_resumes_without_scoring_anything_twice(tmp_path, tiny_mode
 
     whole, batches = counted_build(tmp_path / "whole")
     fatal = batches // 2 + 1
-    arguments = [tmp_path / "killed", tiny_model, str(fatal), *files]
-    killed = subprocess.run([sys.executable, "-c", KILLED_AT_A_BATCH, *arguments], timeout=300)
-    assert killed.returncode == -signal.SIGKILL
+    killed = in_child(build_until_killed, tmp_path / "killed", files, tiny_model, fatal)
+    killed.join(300)
+    assert killed.exitcode == -signal.SIGKILL
     partial = Index.open(tmp_path / "killed")
     assert (partial.tokens, partial.manifest.finished) == (3000, False)
 
@@ -183,18 +179,25 @@ def test_a_killed_run_resumes_without_scoring_anything_twice(tmp_path, tiny_mode
     assert not list(resumed.folder.glob("unfinished*"))
 
 
+def run_command(*arguments):
+    sys.argv = ["sidelight", *arguments]
+    sys.stderr = Path("stderr").open("w")  # noqa: SIM115 (for as long as the process lives)
+    main()
+
+
 @pytest.mark.skipif(os.name != "posix", reason="needs SIGTERM")
-def test_a_terminated_run_leaves_whole_files_and_says_it_is_unfinished(fingerprint, tiny_model):
-    write_corpus(Path("corpus"), 8, 60_000)
+def test_a_terminated_run_leaves_whole_files_and_says_it_is_unfinished(
+    fingerprint, tiny_model, in_child
+):
+    write_corpus(Path("corpus"), 1, 200_000)
     command = ["fingerprint", "index", "corpus", "--out", "ix", "--model", tiny_model]
-    with subprocess.Popen(
-        [sys.executable, "-m", "sidelight", *command], stderr=subprocess.PIPE, text=True
-    ) as run:
-        while run.poll() is None and not list(Path().glob("ix/unfinished*")):
-            time.sleep(0.01)
-        run.terminate()
-        assert "Traceback" not in run.communicate()[1]
-    assert run.returncode == 130
+    run = in_child(run_command, *command)
+    while run.is_alive() and not list(Path().glob("ix/unfinished*")):
+        time.sleep(0.01)
+    run.terminate()
+    run.join(300)
+    assert "Traceback" not in Path("stderr").read_text()
+    assert run.exitcode == 130
     assert not list(Path("ix").glob("*.part"))
     Path("trace.json").write_text("[1, 2]")
     assert "again to resume" in fingerprint.error("match", "ix", "trace.json")

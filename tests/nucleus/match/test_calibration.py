@@ -74,7 +74,10 @@ def test_measured_errors_with_heavy_tails_raise_the_noise_bound():
     assert heavy.bound(250) > 1.3 * normal.bound(250)
 
 
-def test_calibration_is_redone_when_the_index_grows_and_keeps_its_noise(fingerprint, tmp_path):
+def test_calibration_is_redone_when_the_index_grows_and_keeps_its_noise(
+    fingerprint, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(fitting, "_QUERIES", 200)  # no bound is read here
     index, sizes = index_of(tmp_path / "index", {"a": prose(21_000)}), prose(400)
     errors = {"sizes": sizes.tolist(), "measured": (sizes + np.tile([7, -7], 200)).tolist()}
     Path("errors.json").write_text(json.dumps(errors))

@@ -22,6 +22,16 @@ def path(request):
 every_path = pytest.mark.usefixtures("path")
 
 
+def on_each_path(scan, shards, span, *arguments):
+    """A corpus and its brute-force answer cost far more than a scan, so all paths share them."""
+    with tempfile.TemporaryDirectory() as folder, spans_of(span):
+        stored, found = index_of(Path(folder), *shards).shards, {}
+        for name in _search.paths():
+            with patch("sidelight.nucleus.match.search.FASTEST", name):
+                found[name] = scan(stored, *arguments)
+    return found.items()
+
+
 def spans_of(tokens):
     return patch("sidelight.nucleus.match.search.SPAN_TOKENS", tokens)
 
@@ -54,7 +64,6 @@ def corpora(draw):
     return shards, trace + rng.normal(0, noise, len(trace)), draw(st.integers(50, 2000))
 
 
-@every_path
 @settings(max_examples=120)
 @given(corpora(), st.floats(0, 1))
 def test_distance_search_equals_brute_force(corpus, quantile):
@@ -63,14 +72,12 @@ def test_distance_search_equals_brute_force(corpus, quantile):
     # The radius only just holds one window, which is where a wrong lower bound would show.
     edge = np.quantile([*distances.values()] or [5], quantile**4, method="lower")
     radius = edge * (1 + 1e-12)
-    with tempfile.TemporaryDirectory() as folder, spans_of(span):
-        hits = within(index_of(Path(folder), *shards).shards, trace, radius)
     expected = {at: distance for at, distance in distances.items() if distance <= radius}
-    assert [(hit.shard, hit.position) for hit in hits] == list(expected)
-    assert [hit.score for hit in hits] == pytest.approx(list(expected.values()))
+    for name, hits in on_each_path(within, shards, span, trace, radius):
+        assert [(hit.shard, hit.position) for hit in hits] == list(expected), name
+        np.testing.assert_allclose([h.score for h in hits], [*expected.values()], 1e-6, 1e-12)
 
 
-@every_path
 @settings(max_examples=60)
 @given(corpora(), st.floats(0.05, 0.95))
 def test_correlation_search_equals_brute_force(corpus, threshold):
@@ -82,12 +89,11 @@ def test_correlation_search_equals_brute_force(corpus, threshold):
         levels = LEVELS[np.minimum(window, len(LEVELS) - 1)].astype(float)
         for number, query in enumerate(queries):
             exact[*at, number] = query @ levels / max(levels.std(), LEVEL_FLOOR) / len(trace) ** 0.5
-    with tempfile.TemporaryDirectory() as folder, spans_of(span):
-        hits, _ = correlated(index_of(Path(folder), *shards).shards, queries, threshold)
-    found = {(hit.shard, hit.position, hit.query): hit.score for hit in hits}
-    assert found == pytest.approx({key: exact[key] for key in found}, abs=1e-4)
-    assert all(abs(r) >= threshold - 1e-4 for r in found.values())
-    assert {key for key, r in exact.items() if abs(r) > threshold + 1e-4} <= set(found)
+    for name, (hits, _) in on_each_path(correlated, shards, span, queries, threshold):
+        found = {(hit.shard, hit.position, hit.query): hit.score for hit in hits}
+        np.testing.assert_allclose([*found.values()], [exact[key] for key in found], 0, 1e-4)
+        assert all(abs(r) >= threshold - 1e-4 for r in found.values()), name
+        assert {key for key, r in exact.items() if abs(r) > threshold + 1e-4} <= set(found), name
 
 
 @every_path

@@ -90,17 +90,18 @@ def fit_length(shards: Sequence[Shard], length: int, rng: np.random.Generator) -
     queries = np.flatnonzero(variable[:_QUERIES])
     squares = _squared_distances(windows[queries], windows[_QUERIES:])
     apart = np.abs(at[queries, None] - at[_QUERIES:]) >= length
-    logs = np.log(np.maximum(squares[apart], 1)) / 2
-    low, middle, high = np.quantile(logs, [0.25, 0.5, 0.75])
+    logs = np.log(np.maximum(np.sort(squares[apart]), 1)) / 2
+    low, middle, high = (_quantile(logs, level) for level in (0.25, 0.5, 0.75))
     if variability == 0 or low == high:
         return None
 
     # Quartiles ignore repeated passages, so they can tell which pairs are repeats.
     quartile_deviation = (high - low) / (2 * special.ndtri(0.75))
-    kept = logs[logs > max(0, middle + special.ndtri(CHANCE) * quartile_deviation)]
+    nearest = max(0, middle + special.ndtri(CHANCE) * quartile_deviation)
+    kept = logs[logs.searchsorted(nearest, "right") :]
     # Texts differ in scale, which stretches the upper tail only. A fit to all pairs takes that for
     # a wide lower tail too, so this one goes through two low quantiles and is tested further down.
-    upper, anchor = np.quantile(kept, _FITTED_LEVELS)
+    upper, anchor = (_quantile(kept, level) for level in _FITTED_LEVELS)
     deviation = (upper - anchor) / -np.diff(special.ndtri(_FITTED_LEVELS))[0]
     if deviation == 0:
         return None
@@ -109,7 +110,7 @@ def fit_length(shards: Sequence[Shard], length: int, rng: np.random.Generator) -
         return float(special.ndtri(_FITTED_LEVELS[1]) - special.ndtri(level))
 
     levels = [level for level in _TESTED_LEVELS if level * len(kept) >= _LEAST_EXPECTED]
-    needed = [(anchor - np.quantile(kept, level)) / depth(level) for level in levels]
+    needed = [(anchor - _quantile(kept, level)) / depth(level) for level in levels]
     widened = max([deviation, *needed])
     return Fit(
         length=length,
@@ -118,14 +119,14 @@ def fit_length(shards: Sequence[Shard], length: int, rng: np.random.Generator) -
         bound=math.exp(anchor - depth(CHANCE) * widened),
         whole_fit_bound=math.exp(kept.mean() + special.ndtri(CHANCE) * kept.std()),
         median=math.exp(middle),
-        smallest=math.exp(kept.min()),
+        smallest=math.exp(kept[0]),
         pairs=len(logs),
         repeats=len(logs) - len(kept),
         tail=tuple(
             TailLevel(
                 level=level,
                 expected=round(level * len(kept)),
-                observed=int((kept < anchor - depth(level) * deviation).sum()),
+                observed=int(kept.searchsorted(anchor - depth(level) * deviation)),
             )
             for level in levels
         ),
@@ -163,6 +164,12 @@ def sample_windows(
         base += shard.entry.tokens
     order = rng.permutation(count)
     return np.concatenate(places)[order], np.concatenate(windows)[order].astype(np.float64)
+
+
+def _quantile(ascending: Series, level: float) -> float:
+    """As np.quantile, which would go through the millions of values again for each level."""
+    below, fraction = divmod(level * (len(ascending) - 1), 1)
+    return float(np.quantile(ascending[int(below) :][:2], fraction))
 
 
 def _lengths(shard: Shard) -> NDArray[np.int64]:

@@ -6,14 +6,15 @@ window that close less often than `CHANCE`, the same level that defines U(N).
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 from scipy import special
 
 from sidelight.nucleus.index.runners import Runner, on_threads
-from sidelight.nucleus.index.shard import Shard, Sizes
+from sidelight.nucleus.index.shard import Mapped, Shard, Sizes
 from sidelight.nucleus.match.alignment import OUTSIDE, Alignment, align
 from sidelight.nucleus.match.calibration import CHANCE
 from sidelight.nucleus.match.search import LEVEL_FLOOR, LEVELS, Hit, Series, correlated
@@ -65,7 +66,8 @@ def find(
     windows = sum(max(0, shard.entry.tokens - len(trace) + 1) for shard in shards)
     # A rhythmic trace over rhythmic text correlates more by chance: the scan itself says how much.
     variance = (power[0] * len(trace) + _PRIOR_WINDOWS) / (windows + _PRIOR_WINDOWS)
-    judge = _Judge(shards, trace, scores, max(_LEAST_SPREAD, math.sqrt(variance)))
+    mapped = lru_cache(maxsize=1)(lambda number: shards[number].map())  # hits come by shard
+    judge = _Judge(mapped, trace, scores, max(_LEAST_SPREAD, math.sqrt(variance)))
     places = [judge.straight(hit) for hit in hits]
     if edits:
         places += judge.aligned(hits or _seeds(shards, scores, windows, run))
@@ -98,14 +100,14 @@ def _seeds(shards: Sequence[Shard], scores: Series, windows: int, run: Runner) -
 
 @dataclass(frozen=True)
 class _Judge:
-    shards: Sequence[Shard]
+    mapped: Callable[[int], Mapped]
     trace: Series
     scores: Series
     spread: float
 
     def straight(self, hit: Hit) -> Place:
         steps = np.arange(len(self.trace))
-        sizes = self.shards[hit.shard].map().sizes(hit.position + steps)
+        sizes = self.mapped(hit.shard).sizes(hit.position + steps)
         return self._place(hit.shard, hit.position, sizes, Alignment(steps, steps, 0, 0))
 
     def aligned(self, anchors: list[Hit]) -> list[Place]:
@@ -130,7 +132,7 @@ class _Judge:
         ]
 
     def _stretch(self, anchor: Hit, margin: int) -> tuple[int, Sizes, Series]:
-        mapped = self.shards[anchor.shard].map()
+        mapped = self.mapped(anchor.shard)
         start = anchor.position - anchor.query - margin
         at = np.arange(start, start + len(self.trace) + 2 * margin)
         first, end = mapped.bounds(np.array([anchor.position]))
