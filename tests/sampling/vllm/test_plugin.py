@@ -3,6 +3,7 @@
 import importlib
 import sys
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -65,6 +66,15 @@ def test_a_draw_on_a_device_never_reads_a_value_back(steps):
     logits = torch.empty(4, 300, device="meta", dtype=torch.bfloat16)
     assert steps.draw(logits, settings, torch_words(4, "meta")).shape == (4,)
     assert steps.processed(logits, settings).shape == (4, 300)
+
+
+def test_a_large_batch_on_a_device_is_drawn_in_parts_with_the_same_tokens(steps, monkeypatch):
+    batch = torch.randn(20, 300), settings_of(steps, 5), torch_words(20)
+    whole = steps.draw_on_device(*batch)
+    monkeypatch.setattr(steps, "_LOGITS_AT_ONCE", 1000)
+    with patch.object(steps.device, "nucleus", wraps=steps.device.nucleus) as searched:
+        assert torch.equal(steps.draw_on_device(*batch), whole)
+    assert max(call.args[0].numel() for call in searched.call_args_list) <= 1000
 
 
 def test_an_unknown_release_is_refused_unless_it_is_named(load, monkeypatch, caplog):

@@ -4,6 +4,7 @@ Settings stay on the logits' device, so nothing here waits for a GPU. No row is 
 request's NaN must not stop the engine.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,8 @@ from sidelight.sampling import cpu, device
 from sidelight.sampling.request import Request, Task
 
 _GREEDY_BELOW = 1e-5
+# On a device the method takes 40 bytes a logit, for which vLLM's memory profile may leave no room.
+_LOGITS_AT_ONCE = 1 << 24
 
 
 class Settings(NamedTuple):
@@ -25,7 +28,7 @@ class Settings(NamedTuple):
     top_k: Tensor | None = None
     top_p: Tensor | None = None
 
-    def of_rows(self, rows: Tensor) -> "Settings":
+    def of_rows(self, rows: Tensor | slice) -> "Settings":
         return Settings(*(None if values is None else values[rows] for values in self))
 
 
@@ -43,8 +46,11 @@ def draw_on_device(logits: Tensor, settings: Settings, random: Tensor) -> Tensor
     best = logits.argmax(-1)
     if settings.temperature is None:
         return best
-    kept, weights = device.nucleus(logits, _on_device(settings.temperature, settings))
-    drawn = device.draw(weights * kept, random[:, None])
+    drawn = _in_parts(
+        logits,
+        settings,
+        lambda rows, kept, weights: device.draw(weights * kept, random[rows, None]),
+    )
     return torch.where(settings.temperature < _GREEDY_BELOW, best, drawn)
 
 
@@ -52,13 +58,14 @@ def processed(logits: Tensor, settings: Settings) -> Tensor:
     """The logits that the draw is from, which some modes of logprobs report."""
     if settings.temperature is None:
         return logits
-    steps = _on_device(settings.temperature, settings)
     if logits.is_cpu:
         request = Request(Task.FILTER, _on_cpu(settings, greedy_p=1), strict=False)
         filtered: Tensor = cpu.run_tensor(logits, request)
     else:
-        filtered = torch.where(device.nucleus(logits, steps)[0], logits, -torch.inf)
-    return filtered.float() / steps.temperature
+        filtered = torch.where(
+            _in_parts(logits, settings, lambda _, kept, __: kept), logits, -torch.inf
+        )
+    return filtered.float() / _on_device(settings).temperature
 
 
 def accepted_runs(drawn: Tensor, drafts: Tensor, drafted: Tensor) -> Tensor:
@@ -85,8 +92,23 @@ def _on_cpu(settings: Settings, greedy_p: float) -> NDArray[np.float64]:
     return steps
 
 
-def _on_device(temperature: Tensor, settings: Settings) -> device.Steps:
-    given = (settings.top_k, settings.min_p, settings.top_p)
+def _in_parts(
+    logits: Tensor, settings: Settings, use: Callable[[slice, Tensor, Tensor], Tensor]
+) -> Tensor:
+    """What `use` makes of each part's rows, kept tokens and weights, joined."""
+    count = max(_LOGITS_AT_ONCE // logits.shape[-1], 1)
+    parts = (slice(start, start + count) for start in range(0, len(logits) or 1, count))
+    return torch.cat(
+        [
+            use(rows, *device.nucleus(logits[rows], _on_device(settings.of_rows(rows))))
+            for rows in parts
+        ]
+    )
+
+
+def _on_device(settings: Settings) -> device.Steps:
+    temperature, given = settings.temperature, (settings.top_k, settings.min_p, settings.top_p)
+    assert temperature is not None
     return device.Steps(
         torch.where(temperature < _GREEDY_BELOW, 1.0, temperature)[:, None],
         *(None if values is None else values[:, None] for values in given),
