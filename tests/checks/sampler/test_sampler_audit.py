@@ -1,7 +1,9 @@
 import json
 import shutil
+import sys
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import numpy as np
@@ -174,6 +176,8 @@ def test_the_trace_finds_no_difference_in_the_preloaded_default_chain(traced, ma
     spec = SamplerSpec("llama-cpp+sidelight", 0.95, 40, min_p=0.05, temperature=0.8)
     result = audit_sampler(spec, made_rows, PLAN, model=DEFAULT_MODEL, checks=["sampler-trace"])
     assert result.findings[0].verdict == "clear", result.findings[0].details
+    unseen = " ".join(gap.what for gap in result.findings[0].coverage.not_probed)
+    assert all(what in unseen for what in ("logprobs", "mirostat", "has the fix on", "batch"))
 
 
 def test_the_trace_finds_an_address_where_the_counts_agree(traced, made_rows):
@@ -192,6 +196,20 @@ def test_the_trace_is_skipped_without_valgrind(made_rows, monkeypatch):
 def test_a_child_that_dies_is_an_error(valgrind, made_rows):
     with pytest.raises(SidelightError, match="child process died"):
         audit(f"{USERS}:dies_in_a_child", made_rows, "sampler-trace")
+
+
+def test_a_vllm_that_serves_on_a_gpu_is_not_cleared_by_its_cpu_code(made_rows, monkeypatch):
+    on_gpu = SimpleNamespace(current_platform=SimpleNamespace(is_cpu=lambda: False))
+    monkeypatch.setitem(sys.modules, "vllm", SimpleNamespace(__version__="0.30.0", __spec__=True))
+    monkeypatch.setitem(sys.modules, "vllm.platforms", on_gpu)
+    with pytest.raises(SidelightError, match="does not sample on the CPU"):
+        audit("vllm+sidelight", made_rows)
+
+
+def test_min_p_counts_in_the_nucleus_size():
+    row = np.log([0.5, 0.3, 0.15, 0.05], dtype=np.float32)
+    specs = [SamplerSpec("sidelight", p, min_p=0.2) for p in (1, 0.82, 0.7)]
+    assert [spec.build(4).size(row) for spec in specs] == [3, 3, 2]
 
 
 def test_a_function_that_fails_is_named(made_rows):

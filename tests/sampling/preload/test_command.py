@@ -84,6 +84,24 @@ def test_an_unknown_interface_is_stopped_with_the_reason(sidelight, compiled, fu
     assert "interface that Sidelight does not know" in done.stderr
 
 
+def test_an_audit_outlives_an_unknown_interface(compiled, monkeypatch):
+    names = [
+        "backend_init",
+        "sampler_chain_init",
+        "sampler_chain_add",
+        "sampler_apply",
+        "sampler_free",
+    ]
+    source = "".join(f"void llama_{name}(void) {{}}" for name in names)
+    monkeypatch.setenv("SIDELIGHT_LIBLLAMA", str(compiled("libllama.so", source, "-shared")))
+    build = "SamplerSpec('llama-cpp+sidelight').build(100)"
+    script = f"from sidelight.nucleus.samplers.adapters import SamplerSpec; {build}"
+    # In a child, since a library cannot be unloaded, and later tests need the real one.
+    said = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
+    assert "SidelightError" in said
+    assert "interface that Sidelight does not know" in said
+
+
 def test_a_launcher_that_would_lose_the_library_is_warned_of(tmp_path):
     for name, mode in (("docker", 0o755), ("sudo", 0o4755), ("numactl", 0o755)):
         (tmp_path / name).touch()

@@ -7,7 +7,7 @@ from types import ModuleType
 from sidelight.checks import registry
 from sidelight.checks.sampler.session import BATCH_SIZES, Session
 from sidelight.checks.selection import plan_for, selected, until_interrupted
-from sidelight.findings import Finding, Result, Target
+from sidelight.findings import Coverage, Finding, Result, Target
 from sidelight.nucleus.samplers.adapters import Rows, SamplerSpec
 from sidelight.nucleus.samplers.timing import Bench
 from sidelight.probes.library import UnavailableError
@@ -51,6 +51,9 @@ def _run(check: ModuleType, session: Session, plan: Plan) -> Finding:
         finding: Finding = check.run(session, plan)
     except UnavailableError as error:
         finding = check.CHECK.skipped(str(error), details=error.details)
+    if seen := finding.coverage:
+        gaps = {gap.what: gap.why for gap in seen.not_probed} | session.spec.left_out
+        finding = finding.model_copy(update={"coverage": Coverage.of(seen.probed, gaps)})
     engine = session.spec.engine
     if finding.fix and engine and not session.spec.is_fixed:
         fix = engine.sampler_advice

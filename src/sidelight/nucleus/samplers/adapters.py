@@ -65,6 +65,22 @@ class SamplerSpec:
     def is_fixed(self) -> bool:
         return self.name in _BUILT_IN and self.name.endswith("sidelight")
 
+    @property
+    def left_out(self) -> dict[str, str]:
+        """What the engine's server does with logits and the audited step does not, with why."""
+        if self.engine is None:
+            return {}
+        gaps = {"logprobs, penalties, grammars and speculation": "they lie outside this step"}
+        if _BUILT_IN[self.name] is _vllm:
+            gaps["sampling on a GPU"] = "it runs other code, and the audit runs on the CPU"
+        else:
+            gaps["typical-p, XTC, top-n-sigma, mirostat and dynamic temperature"] = (
+                "they have no constant-time version, and a request can ask for them"
+            )
+        if self.is_fixed:
+            gaps["whether your server has the fix on"] = "its log then says that it is active"
+        return gaps
+
     def build(self, vocabulary: int) -> Sampler:
         return _BUILT_IN.get(self.name, _users)(self, vocabulary)
 
@@ -79,10 +95,12 @@ class _OnBuffer:
         self._buffer[:] = row
 
     def size(self, row: Rows) -> int:
-        k = min(self._spec.top_k or len(row), len(row))
-        return int(
-            nucleus_sizes(np.partition(row, -k)[-k:] / self._spec.temperature, self._spec.top_p)
-        )
+        spec = self._spec
+        k = min(spec.top_k or len(row), len(row))
+        best = np.partition(row, -k)[-k:] / spec.temperature
+        likely = best[np.exp(best - best.max()) >= spec.min_p] if spec.min_p else best
+        min_p_is_first = _BUILT_IN.get(spec.name) is _vllm
+        return min(int(nucleus_sizes(likely if min_p_is_first else best, spec.top_p)), len(likely))
 
 
 def _buffer(spec: SamplerSpec, vocabulary: int) -> Rows:

@@ -4,6 +4,8 @@ import ctypes
 import ctypes.util
 import os
 import shutil
+import subprocess
+import sys
 import weakref
 from ctypes import POINTER, c_bool, c_float, c_int32, c_int64, c_size_t, c_uint32, c_void_p
 from pathlib import Path
@@ -15,6 +17,7 @@ from sidelight.errors import SidelightError
 from sidelight.sampling import preload
 
 _CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
+_TRIAL = "import ctypes, sys; [*map(ctypes.CDLL, sys.argv[1:])][1].llama_sampler_init_greedy()"
 
 
 class _Candidates(ctypes.Structure):
@@ -67,6 +70,16 @@ def _library() -> ctypes.CDLL:
     return library
 
 
+def _preloaded(library: ctypes.CDLL) -> ctypes.CDLL:
+    """The library ends a process whose llama.cpp it does not know, so another goes first."""
+    paths = library._name, str(preload.library())
+    trial = subprocess.run([sys.executable, "-ISc", _TRIAL, *paths], capture_output=True, text=True)
+    if trial.returncode:
+        reason = trial.stderr.strip().rpartition("cannot be replaced: ")[2]
+        raise SidelightError(f"the sampler in {library._name} cannot be replaced: {reason}")
+    return ctypes.CDLL(paths[1])
+
+
 class LlamaSampler:
     """Top-k, top-p, min-p, temperature and the draw, as llama-server chains them.
 
@@ -84,7 +97,7 @@ class LlamaSampler:
         preloaded: bool = False,
     ) -> None:
         library = _library()
-        maker = ctypes.CDLL(str(preload.library())) if preloaded else library
+        maker = _preloaded(library) if preloaded else library
         self._apply = library.llama_sampler_apply
         self._chain = library.llama_sampler_chain_init(_ChainSettings(no_perf=True))
         weakref.finalize(self, library.llama_sampler_free, self._chain)

@@ -22,7 +22,14 @@ def sampling_step(
 ) -> Callable[[], object]:
     """One step on whatever `logits` then holds, each row a request with these settings."""
     import vllm
+    from vllm.platforms import current_platform
 
+    # The plugin would run here on CPU tensors, and be cleared for code that the server never runs.
+    if not current_platform.is_cpu():
+        raise SidelightError(
+            f"vLLM {vllm.__version__} here does not sample on the CPU, and only that can be "
+            "audited; use its CPU build"
+        )
     try:
         sampler, sample = sampler_for(
             [vllm.SamplingParams(**settings)] * len(logits), logits.shape[1]
@@ -37,8 +44,8 @@ def sampling_step(
         raise
     except Exception as error:  # vLLM may raise anything
         raise SidelightError(
-            f"vLLM {vllm.__version__} could not sample on the CPU, where the audit runs; use its "
-            f"CPU build. {type(error).__name__}: {str(error)[:200]}"
+            f"vLLM {vllm.__version__} could not sample without an engine. "
+            f"{type(error).__name__}: {str(error)[:200]}"
         ) from error
     return step
 
