@@ -89,6 +89,7 @@ LAYOUTS = {
     "JSON lines": "\n".join(map(json.dumps, RECORDS)),
     "savetxt": saved(np.savetxt, np.c_[MISS, MS / 1e3], header="class seconds"),
     "savetxt, bare": saved(np.savetxt, np.c_[MISS, MS / 1e3]),
+    "savetxt, padded": saved(np.savetxt, [*PAIRS, (np.nan, np.nan)], header="hit miss"),
     "save": saved(np.save, np.array(PAIRS)),
     "savez": saved(np.savez, **BY_CLASS),
     "write.table": table('"class" "seconds"', '"{i}" "{c}" {s}'),

@@ -62,6 +62,8 @@ def next_step(result: Result, finding: Finding | None) -> str:
         return "Audit again, and let it finish."
     if flags := dict.fromkeys(_FLAG.findall(finding.summary)):
         return f"Audit again with {' or '.join(f'`{flag}`' for flag in flags)}, as it says."
+    if "requests failed" in finding.summary and result.target.kind == "timings":
+        return "Measure again, with requests that succeed."
     if "budget" in finding.summary and result.target.kind == "endpoint":
         return "Audit again with a larger `--max-requests`."
     if result.settings.get("effort") == "thorough":

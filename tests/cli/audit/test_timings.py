@@ -45,7 +45,7 @@ def test_the_columns_that_were_used_are_named(cli, tmp_path):
 
 
 def test_a_jmeter_file_owns_up_to_its_failures_and_its_other_times(cli, tmp_path):
-    rows = "timeStamp,elapsed,label,success,Latency\n1,9,a,true,3\n2,8,b,false,4"
+    rows = "timeStamp,elapsed,label,success,Latency\n1,9,a,true,3\n2,8,b,false,4\n3,7,a,true,2"
     (file := tmp_path / "runs.jtl").write_text(rows)
     said = cli("audit", "timings", file).stdout
     assert ('Not probed: the column "latency"' in said, "1 of the requests" in said) == (True, True)
@@ -98,3 +98,69 @@ def test_a_file_past_the_limit_is_refused_unread(cli, tmp_path):
     with (tmp_path / "huge.csv").open("wb") as file:
         file.truncate(1 << 33)
     assert "limit of 64 MiB" in cli("audit", "timings", tmp_path / "huge.csv").stderr
+
+
+rng = np.random.default_rng(1)
+MISS = rng.permutation(400) % 2
+COLUMNS = {
+    "c": np.where(MISS, "miss", "hit"),
+    "leaky": rng.normal(0.1, 0.003, 400) + 0.02 * MISS,
+    "steady": rng.normal(0.05, 0.002, 400),
+    "noisy": rng.normal(1, 0.25, 400),
+    "clock": 100 + np.arange(400) / 4,
+    "flag": rng.choice([200, 429], 400),
+    "levels": np.where(MISS, rng.choice([0, 8], 400), 512),
+}
+
+
+def write_log(path, header, row, sorted_by="clock", count=400):
+    order = np.argsort(COLUMNS[sorted_by][:count], kind="stable")
+    rows = [row.format(**{name: cells[at] for name, cells in COLUMNS.items()}) for at in order]
+    path.write_text("\n".join([header, *rows]))
+    return path
+
+
+@pytest.mark.parametrize(
+    ("header", "row", "sorted_by", "code", "words"),
+    [
+        ("class,first_token,queue_time", "{c},{leaky},{steady}", "clock", 3, 'in "first_token"'),
+        ("class,load,queue_time", "{c},{noisy},{steady}", "clock", 0, 'probed: the column "load"'),
+        ("class,seconds,entropy", "{c},{steady},{leaky}", "clock", 0, 'the column "seconds"'),
+        ("class,total_ms,queue_ms", "{c},{leaky},{steady}", "leaky", 3, 'in "total_ms"'),
+        ("class,latency,queue_ms", "{c},{leaky},{steady}", "leaky", 2, "both hold times"),
+        ("class,latency_per_req_ms", "{c},{leaky}", "clock", 1, "faster"),
+        ("class,latency,gc_time", "{c},{leaky}e11,{steady}", "clock", 2, "both hold times"),
+        ("class,seconds", "{c},{leaky}", "leaky", 1, "sorted by duration"),
+        ("class,time,value", "{c},{clock},{leaky}", "c", 2, "--time-column"),
+        ("prefix,worker,latency", "{levels},{flag},{leaky}", "clock", 2, "--class-column"),
+        ("scenario,status,latency", "hit,{flag},{steady}", "clock", 2, "--class-column"),
+        ("timeStamp,elapsed,label,Latency", "1,{steady},{c},{leaky}", "clock", 3, 'in "latency"'),
+        ("timeStamp,elapsed,label,bytes", "1,{steady},{c},{levels}", "clock", 0, '"elapsed"'),
+        ("timeStamp,elapsed,label,success", "1,{steady},{c},false", "clock", 3, "that succeed"),
+    ],
+)
+def test_a_log_is_not_clear_on_a_column_that_may_be_the_wrong_one(
+    cli, tmp_path, header, row, sorted_by, code, words
+):
+    run = cli("audit", "timings", write_log(tmp_path / "log.csv", header, row, sorted_by))
+    assert (run.code, words in run.stdout + run.stderr) == (code, True)
+
+
+def test_naming_the_time_column_settles_the_doubt(cli, tmp_path):
+    file = write_log(tmp_path / "log.csv", "class,score,wall_time", "{c},{leaky},{steady}")
+    assert cli("audit", "timings", file, "--time-column", "wall_time").code == 0
+
+
+def test_sorting_a_noisy_file_does_not_make_it_clear(cli, tmp_path):
+    file = write_log(tmp_path / "log.csv", "class,latency", "{c},{noisy}", "noisy", count=80)
+    assert cli("audit", "timings", file).code == 3
+
+
+@pytest.mark.parametrize(("status", "code"), [(0, 0), (7, 3)])
+def test_hyperfines_commands_must_have_succeeded(cli, tmp_path, status, code):
+    runs = [
+        {"command": name, "times": times.tolist(), "exit_codes": [status] * len(times)}
+        for name, times in zip("ab", np.split(COLUMNS["steady"], 2), strict=True)
+    ]
+    (file := tmp_path / "runs.json").write_text(json.dumps({"results": runs}))
+    assert cli("audit", "timings", file).code == code

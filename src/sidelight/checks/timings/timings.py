@@ -2,15 +2,18 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
 from sidelight.checks.check import Check, Control
 from sidelight.checks.rare_paths import leaks_by_outliers, slow_path_in_reach, whose_outliers
 from sidelight.files.durations import Durations
+from sidelight.files.durations.cells import number
 from sidelight.findings import Coverage, Finding, seconds
 from sidelight.stats import Comparison, Plan, compare
 from sidelight.stats.order import order_pattern
+from sidelight.stats.ranks import DRIFT_WINDOW, Values
 
 CHECK = Check(
     name="timings",
@@ -24,10 +27,13 @@ CHECK = Check(
 
 _ORDER_WARNINGS = {
     "unknown": "The file records no order between the classes, so drift could explain the result.",
+    "sorted": "The rows are sorted by duration, so drift could explain the result.",
     "blocks": "The classes were not interleaved, so drift over time could explain the result.",
     "alternating": "The classes take strict turns and were not interleaved at random, so periodic "
     "drift or the effect of going first could explain the result.",
 }
+_MOST_UNREAD = 8
+_FEWEST_TO_BE_SORTED = 10
 
 
 def timings(durations: Durations, plan: Plan) -> Finding:
@@ -35,13 +41,48 @@ def timings(durations: Durations, plan: Plan) -> Finding:
     comparison = compare(
         values[~is_b], values[is_b], alpha=plan.alpha, min_effect=plan.min_effect, order=is_b
     )
+    is_sorted = all(map(_is_sorted, (comparison.a, comparison.b)))
+    # Taking out drift would here take out the noise or the classes' difference with it.
+    if is_sorted or len(values) > DRIFT_WINDOW * (1 + np.count_nonzero(np.diff(is_b))):
+        comparison = replace(comparison, in_order=False)
     times = " and ".join(f'"{name}"' for name in durations.time_columns)
     if durations.class_column is None:
         read, order = f"the columns {times}", "unknown"
     else:
         read, order = f'the column {times}, by "{durations.class_column}"', None
-    unread = {f'the column "{name}"': "name it with --time-column" for name in durations.unused[:8]}
-    return compared_durations(comparison, *durations.classes, read=read, unread=unread, order=order)
+    unused = durations.unused[:_MOST_UNREAD]
+    return compared_durations(
+        comparison,
+        *durations.classes,
+        read=read,
+        unread={f'the column "{column.name}"': "name it with --time-column" for column in unused},
+        order="sorted" if is_sorted else order,
+        missed=_doubt(durations, plan) if comparison.verdict == "clear" else None,
+    )
+
+
+def _is_sorted(values: Values) -> bool:
+    steps = np.sign(np.diff(values))
+    return bool(abs(steps.sum()) == np.count_nonzero(steps) >= _FEWEST_TO_BE_SORTED)
+
+
+def _doubt(durations: Durations, plan: Plan) -> str | None:
+    """Why the durations that were read may not be those of the work."""
+    is_b = durations.is_second
+    if 2 * durations.failed >= min(is_b.sum(), (~is_b).sum()):
+        return (
+            f"No difference seen, but {durations.failed:,} of the {len(is_b):,} requests failed, "
+            "so the work may not have been timed. Measure again."
+        )
+    for column in durations.unused[:_MOST_UNREAD] if durations.is_guessed else ():
+        values = np.fromiter(map(number, column.cells), np.float64)
+        a, b = (values[side & np.isfinite(values)] for side in (~is_b, is_b))
+        if len(a) and len(b) and compare(a, b, alpha=plan.alpha).p_value <= plan.alpha:
+            return (
+                f'No difference seen in "{durations.time_columns[0]}", but the classes differ in '
+                f'"{column.name}". Name the durations that an observer sees with --time-column.'
+            )
+    return None
 
 
 def compared_durations(

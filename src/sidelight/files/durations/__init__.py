@@ -23,8 +23,12 @@ class Durations:
     """None where each class has a column of its own, which records no order between them."""
     time_columns: list[str]
     warnings: list[str]
-    unused: list[str]
-    """Other columns that seem to hold durations."""
+    unused: list[Column]
+    """Other columns that may hold durations."""
+    is_guessed: bool
+    """Whether the user left the choice of the time column to us."""
+    failed: int
+    """Rows that record a request or a command which failed."""
 
 
 class Choice(NamedTuple):
@@ -38,7 +42,7 @@ class Choice(NamedTuple):
 def read_durations(path: Path, choice: Choice = Choice()) -> Durations:  # noqa: B008
     named = [name.strip().lower() for name in (choice.class_column, *choice.time_columns) if name]
     try:
-        found = read_columns(path, named)
+        found = columns.as_its_tool_means(read_columns(path, named))
         labels, times = columns.chosen(found, choice.class_column, choice.time_columns)
         seconds = [_seconds(column, choice) for column in times]
         if labels:
@@ -52,12 +56,15 @@ def read_durations(path: Path, choice: Choice = Choice()) -> Durations:  # noqa:
     warnings = []
     if not choice.unit and not all(column.unit for column in times):
         warnings.append("The file names no unit, so seconds were assumed; --time-unit sets it.")
-    outcomes = [cell.lower() for c in found if c.name == "success" for cell in c.cells]
+    outcomes = [
+        cell.lower() for c in found if c.name == "success" and c is not labels for cell in c.cells
+    ]
     if failed := outcomes.count("false"):
         warnings.append(f"{failed:,} of the requests failed, and their times are included.")
     names, by = [column.name for column in times], labels.name if labels else None
-    unused = [c.name for c in found if c.name not in (*names, by) and columns.may_be_timed(c)]
-    return Durations(classes, is_second, values, by, names, warnings, unused)
+    unused = [c for c in found if c.name not in (*names, by) and columns.may_be_timed(c, times[0])]
+    is_guessed = bool(labels) and not choice.time_columns
+    return Durations(classes, is_second, values, by, names, warnings, unused, is_guessed, failed)
 
 
 def _seconds(column: Column, choice: Choice) -> NDArray[np.float64]:

@@ -22,6 +22,7 @@ UNITS = {
     }.items()
     for name in names.split()
 }
+_MISSING = ("", "NA", "nan", "NaN")
 _LONGEST = 1e15
 _SAMPLED_CELLS = 1000
 _COULD_BE_THOUSANDS = re.compile(r"[1-9]\d{0,2}([,.]\d{3})+")
@@ -72,7 +73,7 @@ class Column:
 
     def filled(self) -> "Column":
         """Without its empty cells, as when the other class has more samples."""
-        kept = [at for at, cell in enumerate(self.cells) if cell.strip() not in ("", "NA")]
+        kept = [at for at, cell in enumerate(self.cells) if cell.strip() not in _MISSING]
         cells, lines = [self.cells[at] for at in kept], [self.lines[at] for at in kept]
         return Column(self.name, cells, lines, self.known_unit)
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from sidelight.errors import SidelightError
 from sidelight.files.durations.cells import UNITS, Column
@@ -15,18 +16,29 @@ def _words(text: str) -> frozenset[str]:
 
 _CLASS_NAMES = _words("class label group condition variant variable case kind type name command")
 _DURATION = _words("time times duration latency elapsed ttft ttfb tpot itl rtt delay took runtime")
-_MOMENT = _words("timestamp ts epoch unix date datetime at uptime")
+_NEVER_A_CLOCK = _DURATION - _words("time times elapsed runtime")
+_MOMENT = _words("timestamp ts epoch unix date datetime uptime")
+_OUTCOME = _words("success ok status code error errors failed passed")
 _RATE = _words("throughput rate speed tps qps rps")
 _COUNTED = _words("/ per tokens toks tok requests reqs req bytes mb ops it samples")
 _JMETER = _words("timestamp elapsed label")
+_JMETER_TIMES = _words("elapsed latency connect")
 _EPOCH_S = 1e9
 _FEWEST_FOR_A_TREND = 12
 _LISTED = 12
+_MOST_LEVELS = 8
 
 
 def is_header(names: list[str]) -> bool:
     timed = (Column(name, (), ()) for name in names)
     return not _CLASS_NAMES.isdisjoint(names) and any(map(_named_as_a_time, timed))
+
+
+def as_its_tool_means(found: list[Column]) -> list[Column]:
+    """With the units that the tool which wrote these columns leaves unsaid."""
+    if not {column.name for column in found} >= _JMETER:
+        return found
+    return [replace(c, known_unit="ms") if c.name in _JMETER_TIMES else c for c in found]
 
 
 def chosen(
@@ -37,7 +49,6 @@ def chosen(
     if names >= {"command", "mean", "stddev"}:
         raise SidelightError("it holds only summaries; run hyperfine with --export-json")
     if names >= _JMETER:
-        found = [replace(column, known_unit="ms") for column in found]
         class_name, time_names = class_name or "label", time_names or ["elapsed"]
     times = [_named(found, name, "--time-column") for name in time_names]
     if len(times) > 1:
@@ -79,12 +90,23 @@ def _class_column(found: list[Column]) -> Column | None:
         raise SidelightError(f"{_listed(two_valued)} could each be the class; give --class-column")
     if len(likely) == 1:
         return likely[0]
-    # A lone flag, such as "success", is the class only if nothing else could be.
-    others = [c for c in found if not len(c.sample) and c.distinct > 2]
-    return two_valued[0] if two_valued and (two_valued[0] in likely or not others) else None
+    if not two_valued or two_valued[0] in likely:
+        return two_valued[0] if two_valued else None
+    # A lone flag, such as "worker", is the class only if nothing else could be.
+    is_outcome = _OUTCOME.intersection(two_valued[0].words)
+    return None if is_outcome or any(map(_has_more_classes, found)) else two_valued[0]
+
+
+def _has_more_classes(column: Column) -> bool:
+    few = column.distinct <= min(_MOST_LEVELS, len(column.cells) / 4)
+    return column.distinct > 2 and (
+        not len(column.sample) or (few and not _named_as_a_time(column))
+    )
 
 
 def _time_column(found: list[Column]) -> Column:
+    if len(found) == 1 and found[0].name in UNITS:
+        return found[0]
     possible = [column for column in found if not _why_no_duration(column)]
     named = list(filter(_named_as_a_time, possible))
     likely = [column for column in named if column.name == "seconds"] or named
@@ -102,8 +124,11 @@ def _time_column(found: list[Column]) -> Column:
     raise SidelightError(f"{cause}; name the durations with --time-column")
 
 
-def may_be_timed(column: Column) -> bool:
-    return _named_as_a_time(column) and column.distinct > 1 and not _why_no_duration(column)
+def may_be_timed(column: Column, beside: Column) -> bool:
+    """Whether a column that was passed over could hold durations. Rising ones may be sorted."""
+    is_fraction = beside.name != "seconds" and (column.sample % 1).any()
+    is_likely = _named_as_a_time(column) or is_fraction
+    return bool(is_likely and len(set(column.sample)) > 2 and not _why_never(column))
 
 
 def _named_as_a_time(column: Column) -> bool:
@@ -111,23 +136,35 @@ def _named_as_a_time(column: Column) -> bool:
 
 
 def _why_no_duration(column: Column) -> str:
-    words = column.words
-    if _RATE.intersection(words) or (words[1:] and words[-1] in UNITS and words[-2] in _COUNTED):
-        return "is a rate"
-    if _MOMENT.intersection(words) or _is_a_clock(column):
+    if why := _why_never(column):
+        return why
+    if _NEVER_A_CLOCK.isdisjoint(column.words) and _has_a_trend(column.sample):
         return "looks like timestamps"
     is_text = column.distinct and not len(column.sample)
     return "holds text" if is_text and not column.unit else ""
 
 
-def _is_a_clock(column: Column) -> bool:
-    values = column.sample
-    if len(values) and np.median(values) * UNITS[column.unit or "s"] >= _EPOCH_S:
-        return True
+def _why_never(column: Column) -> str:
+    words, values = column.words, column.sample
+    is_rate, is_moment = _RATE.intersection(words), _MOMENT.intersection(words)
+    if _NEVER_A_CLOCK.isdisjoint(words):
+        per_unit = words[1:] and words[-1] in UNITS and words[-2] in _COUNTED
+        since_1970 = len(values) and np.median(values) * UNITS[column.unit or "s"] >= _EPOCH_S
+        return _why(is_rate or per_unit, is_moment or since_1970 or "at" in words)
+    return _why(is_rate, is_moment)
+
+
+def _why(is_rate: object, is_moment: object) -> str:
+    return "is a rate" if is_rate else "looks like timestamps" if is_moment else ""
+
+
+def _has_a_trend(values: NDArray[np.float64]) -> bool:
+    """A clock falls back once if the rows are grouped by class."""
     if len(values) < _FEWEST_FOR_A_TREND or len(np.unique(values)) < _FEWEST_FOR_A_TREND / 2:
         return False
     places = np.argsort(values, kind="stable")
-    return bool(abs(np.corrcoef(places, np.arange(len(places)))[0, 1]) > 0.99)
+    trend = abs(np.corrcoef(places, np.arange(len(places)))[0, 1])
+    return bool(trend > 0.99 or np.count_nonzero(np.diff(values) < 0) < 2)
 
 
 def _is_row_number(column: Column) -> bool:

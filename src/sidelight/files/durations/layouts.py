@@ -129,7 +129,8 @@ def _of_hyperfine(results: Any) -> list[Column]:
     if commands[0].lower() == commands[1].lower():
         labels = [f"{commands.index(name) + 1}: {name}" for name in labels]
     times = [time for run in runs for time in run["times"]]
-    return _of_mapping({"command": labels, "times": times}, unit="s")
+    succeeded = [not code for run in runs for code in run.get("exit_codes", ())]
+    return _of_mapping({"command": labels, "times": times, "success": succeeded}, unit="s")
 
 
 def _arrays(content: bytes) -> dict[str, Any]:
@@ -159,7 +160,7 @@ def _of_mapping(stored: Mapping[str, Any], unit: str = "") -> list[Column]:
     for name, values in lists.items():
         cells = ["" if value is None else encodable(str(value)) for value in values]
         cells += [""] * (rows - len(cells))
-        is_time = unit and name != "command"
+        is_time = unit and name == "times"
         found.append(
             Column(
                 encodable(name).strip().lower(), cells, range(1, rows + 1), unit if is_time else ""
