@@ -40,14 +40,17 @@ def test_results_are_paired_only_by_flag_or_name(cli, tmp_path, leaky, clear, op
     assert ("--pairs" in run.stderr) == (headline == "1 leak to fix")
 
 
-def test_names_pair_in_the_order_that_a_shell_lists_them(cli, tmp_path):
+@pytest.mark.parametrize("options", [[], ["--pairs"]])
+def test_names_pair_in_the_order_that_a_shell_lists_them(cli, tmp_path, options):
     files = save(tmp_path / "after.json", CLEAR), save(tmp_path / "before.json", LEAKY)
-    cli("report", *files, "--out", "report.html", "--out", "now.sarif")
+    cli("report", *files, *options, "--out", "report.html", "--out", "now.sarif")
     assert "<h1>1 leak fixed</h1>" in (tmp_path / "report.html").read_text(encoding="utf-8")
     assert json.loads((tmp_path / "now.sarif").read_text())["runs"][0]["results"] == []
 
 
-@pytest.mark.parametrize("folders", [("before", "after"), ("after", "before"), ("old", "new")])
+@pytest.mark.parametrize(
+    "folders", [("before", "after"), ("after", "before"), ("old", "new"), ("new", "old")]
+)
 @pytest.mark.parametrize("moved", [False, True])
 def test_two_folders_are_paired_by_target(cli, tmp_path, folders, moved):
     files = []
@@ -62,8 +65,22 @@ def test_two_folders_are_paired_by_target(cli, tmp_path, folders, moved):
     assert [s.get("failures") for s in ElementTree.parse("r.xml").getroot()] == ["0", "1"]
 
 
-def test_unrelated_targets_are_not_paired(cli, tmp_path):
-    files = [save(tmp_path / f"{name}.json", result(finding(), name=name)) for name in "abcd"]
+@pytest.mark.parametrize("folders", [("before", "after"), ("monday", "tuesday")])
+def test_two_audits_of_one_gateway_are_not_paired_with_each_other(cli, tmp_path, folders):
+    files = []
+    for folder in folders:
+        (tmp_path / folder).mkdir()
+        for name, verdict in (("a", "leak"), ("b", "clear")):
+            files.append(save(tmp_path / folder / f"{name}.json", result(finding(verdict=verdict))))
+    cli("report", *files, "--pairs", "--out", "r.html")
+    assert "<h1>1 leak to fix</h1>" in (tmp_path / "r.html").read_text("utf-8")
+
+
+@pytest.mark.parametrize("names", ["abcd", ["a/engine", "a/proxy", "b/engine", "b/proxy"]])
+def test_unrelated_targets_are_not_paired(cli, tmp_path, names):
+    for folder in "ab":
+        (tmp_path / folder).mkdir()
+    files = [save(tmp_path / f"{name}.json", result(finding(), name=name)) for name in names]
     run = cli("report", *files, "--pairs", "--out", "r.html")
     assert (run.code, "cannot tell which" in run.stderr) == (2, True)
 

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from rich.console import Console
 
 from sidelight.findings import Coverage, seconds
+from sidelight.report.comparison import compare_results
 from sidelight.report.formats import junit, sarif, text
 from sidelight.report.gate import Gate, worst_code
 from sidelight.report.overview import Overview, Pair
@@ -54,7 +55,12 @@ def test_no_format_reads_better_than_the_exit_code(pairs, gate):
     (run,) = json.loads(sarif.render(results, gate))["runs"]
     red = 1 if int(suites.get("failures")) else "error" if int(suites.get("errors")) else 0
 
-    assert f"(exit code {code})" in page
+    as_compared = [
+        compare_results(p.before, p.after).exit_code(gate) if p.after else gate.exit_code(p.before)
+        for p in pairs
+    ]
+    assert worst_code(as_compared) in (code, code or 3)
+    assert f"(exit code {worst_code(as_compared)})" in page
     assert set(re.findall('href="#(.*?)"', page)) <= set(re.findall('id="(.*?)"', page))
     assert (red, run["invocations"][0]["exitCode"]) == (code if code < 2 else "error", code)
     if code:

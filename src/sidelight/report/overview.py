@@ -9,7 +9,7 @@ from sidelight.findings import Finding, Result
 from sidelight.report import advice
 from sidelight.report.comparison import Change, compare_results
 from sidelight.report.gate import WORST_FIRST, Gate, rank, unanswered, worst_code
-from sidelight.text import counted
+from sidelight.text import counted, shortened
 
 LEAKING = ("new", "worse", "leak", "remaining", "unchanged")
 DOUBTFUL = ("unconfirmed", "inconclusive", "undecided")
@@ -99,10 +99,15 @@ class Standing:
 @dataclass(frozen=True)
 class Overview:
     targets: list[Standing]
+    dropped: list[str]
+    """The targets of the baseline that were not audited now."""
 
     @classmethod
     def of(cls, pairs: Iterable[Pair], gate: Gate) -> "Overview":
-        return cls([standing(pair, gate) for pair in pairs])
+        targets = [standing(pair, gate) for pair in pairs]
+        audited = {id(old) for target in targets for old in gate.baselines_of(target.result)}
+        dropped = (old.target for old in gate.baselines if id(old) not in audited)
+        return cls(targets, list(dict.fromkeys(old.label or old.name for old in dropped)))
 
     @property
     def exit_code(self) -> int:
@@ -130,25 +135,31 @@ class Overview:
             (silent, "target", "undecided"),
         )
         said = ", ".join(f"{counted(n, noun)} {state}" for n, noun, state in clauses if n)
-        return said or f"No leak seen in {counted(counts['clear'], 'check')}"
+        said = said or f"No leak seen in {counted(counts['clear'], 'check')}"
+        gone = f", {counted(len(self.dropped), 'target')} of the baseline left out"
+        return said + gone if self.dropped else said
+
+    @property
+    def left_out(self) -> str:
+        """The sentence that names the dropped targets, if there are any."""
+        listed = shortened(", ".join(self.dropped), 2000)
+        return f"In the baseline, but not audited now: {listed}." if listed else ""
 
 
 def standing(pair: Pair, gate: Gate) -> Standing:
     result = pair.latest
     if pair.after:
         difference = compare_results(pair.before, pair.after)
-        changes, compared = difference.changes, True
+        changes, compared, code = difference.changes, True, difference.exit_code(gate)
         warnings = [f"{side}: {text}" for side, audit in pair.audits for text in audit.warnings]
         warnings += difference.warnings
     else:
         changes, compared = _since_the_baseline(result, gate), bool(gate.baselines)
-        warnings = result.warnings
+        warnings, code = result.warnings, gate.exit_code(result)
     absent = set(result.required) - {change.check for change in changes}
     changes += [Change(check, None, None) for check in sorted(absent)]
     entries = [_entry(change, pair, gate, compared=compared) for change in changes]
-    return Standing(
-        pair, sorted(entries, key=lambda e: e.urgency), warnings, gate.exit_code(result)
-    )
+    return Standing(pair, sorted(entries, key=lambda e: e.urgency), warnings, code)
 
 
 def _since_the_baseline(result: Result, gate: Gate) -> list[Change]:

@@ -9,10 +9,21 @@ from sidelight.findings import Result
 
 Saved = tuple[Path, Result]
 
+_EARLIER = {"after": "before", "new": "old"}
+
+
+def _identity(result: Result) -> Hashable:
+    """One gateway serves many models."""
+    target = result.target
+    return target.kind, target.label or (target.name, str(result.settings.get("model")))
+
+
+# A file's name alone will not do: a/engine.json and b/engine.json may be of two servers.
 _SAME_TARGET: tuple[Callable[[Path, Result], Hashable], ...] = (
-    lambda _, result: (result.target.kind, result.target.label or result.target.name),
     lambda path, _: re.sub("before|after", "", str(path).lower()),
-    lambda path, result: (result.target.kind, path.name),
+    lambda path, result: (_identity(result), path.name),
+    lambda path, _: re.sub("old|new", "", str(path).lower()),
+    lambda _, result: _identity(result),
 )
 
 
@@ -22,7 +33,7 @@ def all_paired(saved: Sequence[Saved]) -> list[list[Saved]]:
         raise SidelightError(f"--pairs needs a before and an after each, not {len(saved)} in all")
     adjacent = [list(saved[start : start + 2]) for start in range(0, len(saved), 2)]
     if len(saved) == 2:
-        return adjacent
+        return list(map(_in_order, adjacent))
     for key in _SAME_TARGET:
         if all(key(*before) == key(*after) for before, after in adjacent):
             return list(map(_in_order, adjacent))
@@ -41,9 +52,13 @@ def all_paired(saved: Sequence[Saved]) -> list[list[Saved]]:
 
 
 def _in_order(pair: list[Saved]) -> list[Saved]:
-    """A shell lists "after" first."""
+    """A shell lists "after" and "new" first."""
     first, second = (str(path).lower() for path, _ in pair)
-    return pair[::-1] if first != second == first.replace("after", "before") else pair
+    earlier = (
+        first[: word.start()] + _EARLIER[word[0]] + first[word.end() :]
+        for word in re.finditer("after|new", first)
+    )
+    return pair[::-1] if first != second in (*earlier, first.replace("after", "before")) else pair
 
 
 def paired_by_name(saved: Sequence[Saved]) -> list[list[Saved]]:

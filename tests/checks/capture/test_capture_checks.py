@@ -11,6 +11,7 @@ from sidelight.checks.capture.speculation_bursts import run as speculation_burst
 from sidelight.checks.capture.token_length import run as token_length_in_capture
 from sidelight.checks.capture.topic import run as topic_in_capture
 from sidelight.stats import Plan
+from sidelight.stream.analysis import classifier
 from sidelight.stream.capture.reader import read_captures
 from sidelight.stream.records import Trace
 from testbed.capture_scoring import score
@@ -20,6 +21,13 @@ from testbed.mock_engine import MockEngine, virtual
 EXAMPLE = Path(__file__).parents[3] / "examples" / "llama-cpp-tls.pcap.gz"
 TRUTH = Path(__file__).with_name("llama-cpp-tls.truth.json")
 PLAN = Plan(seed=0)
+
+
+@pytest.fixture
+def small_forests(monkeypatch):
+    """For the tests that are about labels and groups, not about the classifier's power."""
+    forest = classifier._forest
+    monkeypatch.setattr(classifier, "_forest", lambda rng, trees: forest(rng, trees // 10))
 
 
 def traces_of(**options):
@@ -87,6 +95,7 @@ def test_a_fast_server_that_is_often_descheduled_is_not_speculating():
     assert speculation_bursts_in_capture(traces, PLAN).verdict == "inconclusive"
 
 
+@pytest.mark.usefixtures("small_forests")
 def test_answers_learnt_by_heart_do_not_count_as_a_topic():
     rng = np.random.default_rng(0)
     prompts = [
@@ -98,6 +107,7 @@ def test_answers_learnt_by_heart_do_not_count_as_a_topic():
     assert topic_in_capture(ungrouped, PLAN).verdict == "leak"
 
 
+@pytest.mark.usefixtures("small_forests")
 def test_folders_name_the_classes_of_packet_captures(cli, tmp_path):
     for label, frames in (("tax", 20), ("law", 40)):
         (tmp_path / label).mkdir()
@@ -109,6 +119,15 @@ def test_folders_name_the_classes_of_packet_captures(cli, tmp_path):
     lengths, bursts, topic = json.loads(run.stdout)["findings"]
     assert [lengths["verdict"], bursts["verdict"], topic["verdict"]] == ["clear", "clear", "leak"]
     assert topic["details"]["groups"] == {"law": 12, "tax": 12}
+
+
+def test_a_clear_owns_up_to_unread_files_and_folders_must_give_two_classes(cli, tmp_path):
+    (tmp_path / "a.pcap").write_bytes(pcap(conversation([[(0.02, 300)] * 90] * 9)))
+    (tmp_path / "b.pcap").write_bytes(pcap([]))
+    command = "audit", "capture", *sorted(tmp_path.iterdir()), "--seed=0"
+    run = cli(*command)
+    assert (run.code, run.stdout.count("Not probed: part of the capture")) == (0, 2)
+    assert cli(*command, "--classes-from-folders").code == 3
 
 
 def test_public_captures_show_their_topic_and_shuffled_labels_do_not(shared_data):
@@ -137,6 +156,7 @@ def test_a_capture_too_short_to_show_planted_lengths_is_not_clear():
     ],
     ids=["a leak stands", "a clear does not", "half a surrogate pair"],
 )
+@pytest.mark.usefixtures("small_forests")
 def test_a_broken_label_neither_passes_nor_loses_the_audit(
     cli, tmp_path, first, odd, longer, verdict
 ):

@@ -10,13 +10,17 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 
+from sidelight.cli.audit.fleet import schedule, worker
 from sidelight.findings import Result
+from sidelight.report.gate import Gate
 from testbed.mock_engine import MockEngine, serving
+from tests.report.results import finding, result, save
 
 
 @pytest.fixture(autouse=True)
 def _in_scratch(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sidelight.report.page.document.MOST_DRAWN", 0)  # pictures take time
 
 
 @pytest.fixture
@@ -25,6 +29,18 @@ def silent():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setblocking(False)
         yield listener
+
+
+@pytest.fixture
+def no_workers(monkeypatch):
+    """Audits run in this process, for the tests that are not about workers."""
+
+    def side_by_side(lists, _limit_s, finished, _cut_short):
+        for job, target in (checked for jobs in lists for checked in jobs):
+            finished(job, Result.model_validate_json(worker.outcome(job, target)))
+        return []
+
+    monkeypatch.setattr(schedule, "_side_by_side", side_by_side)
 
 
 def url_of(listener):
@@ -55,6 +71,7 @@ def statuses(run):
 
 def test_every_target_gets_a_result_and_a_dead_one_costs_no_other(cli, monkeypatch):
     monkeypatch.setenv("CHAT_KEY", "sk-first-tenant")
+    monkeypatch.setattr("sidelight.report.page.document.MOST_DRAWN", 1)
     with serving(MockEngine(keys=("sk-first-tenant", "sk-other"))) as url, socket.socket() as shut:
         shut.bind(("127.0.0.1", 0))
         live = {"url": url, "checks": ["token-length"], "API_KEY_ENV": "CHAT_KEY", "rate": 500}
@@ -79,6 +96,7 @@ def test_every_target_gets_a_result_and_a_dead_one_costs_no_other(cli, monkeypat
     assert (place["artifactLocation"]["uri"], place["region"]["startLine"]) == ("fleet.toml", 6)
 
 
+@pytest.mark.usefixtures("no_workers")
 @pytest.mark.parametrize(
     ("other", "code"),
     [({}, 0), ({"count": 8}, 3), ({"file": "absent"}, 2), ({"shift": 1, "fail-on": "high"}, 0)],
@@ -87,6 +105,7 @@ def test_the_exit_code_is_that_of_the_worst_target(cli, other, code):
     assert cli(*fleet(timings("a"), timings("b", **other)), "--out=out").code == code
 
 
+@pytest.mark.usefixtures("no_workers")
 def test_a_baseline_follows_names_and_shows_only_what_changed(cli):
     first = [timings(name, 0.1) for name in ("same", "mended", "grown", "lost")]
     assert cli(*fleet(*first, timings("broken")), "--out=old").code == 1
@@ -98,6 +117,7 @@ def test_a_baseline_follows_names_and_shows_only_what_changed(cli):
     assert (run.code, found) == (1, ["unchanged", "fixed", "worse", "new", "unconfirmed"])
 
 
+@pytest.mark.usefixtures("no_workers")
 def test_a_target_inherits_defaults_and_other_commands_pass_over_it(cli):
     top = "alpha = 0.01\n[audit.timings]\nmin-effect = '5%'"
     cli(*fleet(timings("a"), timings("b", alpha=0.02), top=top), "--out=out", "--seed=7")
@@ -155,16 +175,21 @@ def test_an_audit_that_dies_costs_no_other_its_result(cli, monkeypatch, tmp_path
         "sys.addaudithook(lambda e, a: e == 'open' and str(a[0]) == 'a.csv' and os._exit(9))"
     )
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    monkeypatch.setattr("os.cpu_count", lambda: 1)
-    run = cli(*fleet(timings("a"), timings("b")), "--out=out", "--format=json")
-    assert (run.code, statuses(run)) == (2, {"a": 2, "b": ["clear"]})
+    monkeypatch.setattr("os.cpu_count", lambda: 2)
+    monkeypatch.setattr(schedule, "_BYTES_WORTH_A_WORKER", 1)
+    run = cli(*fleet(*map(timings, "abc")), "--out=out", "--format=json")
+    assert (run.code, statuses(run)) == (2, {"a": 2, "b": ["clear"], "c": ["clear"]})
     assert "exited with status 9" in run.stderr
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs signals")
+@pytest.mark.usefixtures("no_workers")
 def test_an_interrupted_run_keeps_its_verdicts_and_resumes(cli, silent):
     slow = {"name": "slow", "kind": "endpoint", "url": url_of(silent)}
-    command = fleet(timings("a", 0.1), timings("b"), slow)
+    kept = timings("a", 0.1)
+    command = fleet(kept, timings("b"), timings("c"), slow)
+    Path("out").mkdir()
+    save(Path("out/slow.json"), result(finding(verdict="clear")))
     arguments = [sys.executable, "-m", "sidelight", *command, "--out=out"]
     with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as process:
         silent.settimeout(120)
@@ -174,12 +199,17 @@ def test_an_interrupted_run_keeps_its_verdicts_and_resumes(cli, silent):
     assert (process.returncode, "--resume" in said, "Traceback" in said) == (130, True, False)
     assert "1 leak to fix, 1 target not audited" in Path("out/report.html").read_text("utf-8")
 
-    changed = timings("b", alpha=0.01), timings("slow")
-    command = fleet(timings("a"), *changed)  # only auditing it again would show that it is mended
+    assert Gate().exit_code(Result.load(Path("out/slow.json"))) != 0  # not the earlier run's clear
+
+    edited = {"name": "b", "kind": "timings", "file": "b.csv", "alpha": 0.01}
+    command = fleet(kept, edited, timings("c", 0.1), timings("slow"))
+    seed = Result.load(Path("out/a.json")).seed
     run = cli(*command, "--out=out", "--resume", "--format=json")
-    assert statuses(run) == {"a": ["leak"], "b": ["clear"], "slow": ["clear"]}
+    assert statuses(run) == {"a": ["leak"], "b": ["clear"], "c": ["leak"], "slow": ["clear"]}
+    assert Result.load(Path("out/a.json")).seed == seed
     assert Result.load(Path("out/b.json")).settings["alpha"] == 0.01
-    assert cli(*command, "--out=out", "--resume").code == 0
+    assert "Resuming" not in cli(*command, "--out=out", "--resume").stderr
+    assert Result.load(Path("out/a.json")).seed != seed
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs a named pipe")
@@ -189,8 +219,11 @@ def test_a_target_that_hangs_fails_at_the_time_limit(cli):
     assert (run.code, "stopped after 1 s" in run.stdout) == (2, True)
 
 
+@pytest.mark.usefixtures("no_workers")
 def test_headers_and_a_body_may_be_tables_and_files_may_be_patterns(cli):
-    Path("first.jsonl").write_text(json.dumps({"sizes": [300] * 200, "gaps": [0.02] * 200}))
+    Path("eu/monday").mkdir(parents=True)
+    for name in ("first.jsonl", "eu/monday/second.jsonl"):
+        Path(name).write_text(json.dumps({"sizes": [300] * 200, "gaps": [0.02] * 200}))
     engine = MockEngine()
     with serving(engine) as url:
         Path("pyproject.toml").write_text(f"""
@@ -205,8 +238,41 @@ def test_headers_and_a_body_may_be_tables_and_files_may_be_patterns(cli):
             [[tool.sidelight.target]]
             name = "wire"
             kind = "capture"
-            file = "*.jsonl"
+            file = "**/*.jsonl"
         """)
         cli("audit", "all", "--config=pyproject.toml", "--out=out")
     assert {body["top_K"] for *_, body in engine.requests if body} == {7}
-    assert Result.load(Path("out/wire.json")).target.name == "first.jsonl"
+    assert Result.load(Path("out/wire.json")).target.name == "eu/monday/second.jsonl, first.jsonl"
+
+
+@pytest.mark.usefixtures("no_workers")
+def test_every_format_names_a_target_that_left_the_config(cli):
+    cli(*fleet(timings("a"), timings("gone", 0.1)), "--out=out")
+    run = cli(*fleet(timings("a")), "--out=out", "--baseline=out", "--sarif=s", "--junit=j")
+    for said in (run.stdout, *(Path(n).read_text("utf-8") for n in ("out/report.html", "s", "j"))):
+        assert "not audited now: gone." in said
+    assert "No leak seen in 1 check, 1 target of the baseline left out" in run.stdout
+    assert "no part of this run: gone.json" in run.stderr
+
+
+@pytest.mark.usefixtures("no_workers")
+@pytest.mark.parametrize(("was", "code"), [("leak", 3), ("clear", 3), ("skipped", 0)])
+def test_a_check_that_the_baseline_ran_does_not_pass_by_being_skipped(cli, was, code):
+    line = json.dumps({"sizes": [300] * 200, "gaps": [0.02] * 200})
+    Path("unlabelled.jsonl").write_text(f"{line}\n" * 9)
+    save(Path("wire.json"), result(finding("topic", was), kind="capture"))
+    command = fleet({"name": "wire", "kind": "capture", "file": "unlabelled.jsonl"})
+    assert cli(*command, "--out=out", "--baseline=wire.json", "--seed=0").code == code
+
+
+@pytest.mark.usefixtures("no_workers")
+def test_no_target_is_excused_by_anothers_baseline(cli):
+    first = timings("a", 0.1)
+    cli(*fleet(first), "--out=old")
+    assert cli(*fleet(first | {"baseline": "old"}), "--out=new").code == 0
+    assert cli(*fleet(timings("b", 0.1, baseline="old")), "--out=new").code == 1
+    cli("audit", "timings", "a.csv", "--format=json", "--out=single.json")
+    assert cli(*fleet(first), "--out=new", "--baseline=single.json").code == 0
+    command = fleet(first, first | {"name": "same address"})
+    run = cli(*command, "--out=new", "--baseline=single.json", "--format=json")
+    assert statuses(run) == {"a": ["new"], "same address": ["new"]}

@@ -46,8 +46,6 @@ def command(
     file = context.meta.get(config.FILE)
     if not (file and file.named):  # one that was only found may have come with a cloned repository
         raise SidelightError("name the file that lists the targets, with --config FILE")
-    if resume and out.resolve() in map(Path.resolve, baseline or ()):
-        raise SidelightError("--resume: the interrupted run overwrote this baseline; give another")
     typed = {
         name.replace("_", "-"): value
         for name, value in (("fail_on", fail_on), ("seed", seed))
@@ -66,8 +64,8 @@ def command(
             show(formats[output_format].render(results, gate))
         else:
             emit(_as_json(overview), render_fleet(overview), output_format, None)
-        write_atomic(report := out / "report.html", document.render(pairs, gate) + "\n")
-        note(f"Wrote {report}")
+        write_atomic(run.folder.report, document.render(pairs, gate) + "\n")
+        note(f"Wrote {run.folder.report}")
         for path, form in ((sarif, as_sarif), (junit, as_junit)):
             if path:
                 write_atomic(path, form.render(results, gate) + "\n")
@@ -99,4 +97,9 @@ def _as_json(overview: "Overview") -> dict[str, Any]:
         }
         for target in overview.targets
     ]
-    return {"schema": 1, "exit_code": overview.exit_code, "targets": targets}
+    return {
+        "schema": 1,
+        "exit_code": overview.exit_code,
+        "targets": targets,
+        "only_in_baseline": overview.dropped,
+    }

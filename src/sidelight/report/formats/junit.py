@@ -8,7 +8,7 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from sidelight.findings import Result
 from sidelight.report.gate import Gate, unanswered
-from sidelight.report.overview import LEAKING, Entry, Pair, standing
+from sidelight.report.overview import LEAKING, Entry, Overview, Pair, Standing
 from sidelight.report.wording import WHO, figures, named, not_probed, probed
 from sidelight.text import printable
 
@@ -17,7 +17,12 @@ _COUNTED = {"tests": "testcase", "failures": "failure", "errors": "error", "skip
 
 def render(results: Sequence[Result], gate: Gate) -> str:
     root = Element("testsuites", name="Sidelight")
-    root.extend([_suite(result, gate) for result in results])
+    overview = Overview.of(map(Pair, results), gate)
+    root.extend([_suite(target, gate) for target in overview.targets])
+    if overview.left_out:
+        suite = SubElement(root, "testsuite", name="baseline")
+        case = SubElement(suite, "testcase", name="audit", classname="baseline")
+        SubElement(case, "skipped", message=printable(overview.left_out))
     for element in (root, *root):
         for attribute, tag in _COUNTED.items():
             element.set(attribute, str(len(element.findall(f".//{tag}"))))
@@ -25,13 +30,14 @@ def render(results: Sequence[Result], gate: Gate) -> str:
     return '<?xml version="1.0" encoding="UTF-8"?>\n' + tostring(root, encoding="unicode")
 
 
-def _suite(result: Result, gate: Gate) -> Element:
+def _suite(target: Standing, gate: Gate) -> Element:
+    result = target.result
     name, doubtful = printable(named(result.target)), unanswered(result)
     suite = Element("testsuite", name=name)
     if result.error or not result.findings:
         case = SubElement(suite, "testcase", name="audit", classname=name)
         SubElement(case, "error", type="failed", message=printable(result.error or "No check ran."))
-    for entry in standing(Pair(result), gate).entries:
+    for entry in target.entries:
         case = SubElement(suite, "testcase", name=printable(entry.check), classname=name)
         finding, explanation = entry.now, _explanation(entry)
         message = printable(finding.summary) if finding else "It was not run."

@@ -42,6 +42,8 @@ def render(results: Sequence[Result], gate: Gate) -> str:
     if _UNDECIDED["id"] in {alert["ruleId"] for alert in alerts} - worst.keys():
         rules.append(_UNDECIDED)
     notifications = [n for target in overview.targets for n in _notifications(target, gate)]
+    if overview.left_out:
+        notifications.append({"level": "warning", "message": _message(overview.left_out)})
     # One run, because GitHub refuses several runs of one tool in an upload. It would also discard
     # every result of a run that was called unsuccessful.
     run = {

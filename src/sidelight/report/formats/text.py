@@ -77,7 +77,8 @@ def render_fleet(overview: Overview) -> RenderableType:
     counts = overview.counts
     changes = ", ".join(tally(counts[status], status) for status in CHANGED if counts[status])
     parts.append(Text(f"\n{overview.headline}.", "bold"))
-    return Group(*parts, *([Text(f"Since the baseline: {changes}.")] if changes else []))
+    closing = [changes and f"Since the baseline: {changes}.", overview.left_out]
+    return Group(*parts, *map(plain, filter(None, closing)))
 
 
 def _lines(target: Standing) -> list[RenderableType]:

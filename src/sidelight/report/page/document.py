@@ -4,6 +4,7 @@ import base64
 import json
 import re
 from collections.abc import Iterable, Sequence
+from functools import cache
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
@@ -43,7 +44,6 @@ def render(pairs: Iterable[Pair | tuple[Result, Result | None]], gate: Gate | No
         chosen = (place for place in places if place.entry.status in statuses)
         return opening.grouped(chosen, lambda e: [(e.status, e.check, e.excuse)])
 
-    audited = {id(old) for target in targets for old in gate.baselines_of(target.result)}
     counts = overview.counts
     return _template().render(
         headline=overview.headline,
@@ -54,7 +54,7 @@ def render(pairs: Iterable[Pair | tuple[Result, Result | None]], gate: Gate | No
         leaks=having(LEAKING),
         compared=bool(gate.baselines) or any(pair.after for pair in given),
         changes=having(CHANGED),
-        dropped=[old.target for old in gate.baselines if id(old) not in audited],
+        left_out=overview.left_out,
         doubts=having(DOUBTFUL),
         gaps=opening.grouped(places, opening.gaps),
         blocks=opening.blocks(targets),
@@ -90,6 +90,7 @@ def _drawn(places: Sequence[Place]) -> dict[Entry, list[list[Plot | Listing]]]:
     return drawn
 
 
+@cache
 def _template() -> Template:
     environment = Environment(
         loader=PackageLoader(__package__),

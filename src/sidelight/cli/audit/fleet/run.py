@@ -1,7 +1,9 @@
 """One run over the targets: each result is saved as it comes."""
 
 import os
+from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -9,13 +11,13 @@ from sidelight.cli.audit.fleet.folder import Folder
 from sidelight.cli.audit.fleet.schedule import Checked, run_jobs
 from sidelight.cli.audit.fleet.targets import Job
 from sidelight.errors import SidelightError
-from sidelight.findings import Result
+from sidelight.findings import Result, Target
 from sidelight.report.baselines import read_baselines
 from sidelight.report.gate import Gate
 from sidelight.report.overview import Pair, standing
 from sidelight.report.wording import tally
 from sidelight.terminal import note
-from sidelight.text import encodable, printable
+from sidelight.text import encodable, printable, shortened
 
 
 @dataclass
@@ -24,6 +26,8 @@ class Run:
     config: Path
     folder: Folder
     baselines: list[Result]
+    is_own_baseline: bool = False
+    """Whether the run writes over results that it takes as its baseline."""
     interrupted: bool = False
     _results: dict[str, Result] = field(default_factory=dict)
 
@@ -32,25 +36,32 @@ class Run:
         cls, jobs: Mapping[str, Checked], config: Path, out: Path, baselines: list[Path]
     ) -> "Run":
         known = read_baselines(baselines, jobs)
+        addresses = Counter((target.kind, target.name) for _, target in jobs.values())
         for name, (job, target) in jobs.items():
             # A single audit's result is known by its address, unless its file has a target's name.
-            known = [old.labelled(name) if old.target == target else old for old in known]
+            if addresses[target.kind, target.name] == 1:
+                known = [old.labelled(name) if old.target == target else old for old in known]
             try:
-                own = read_baselines(job.baselines)
+                known += [old for path in job.baselines for old in _own(path, name, target)]
             except SidelightError as error:
                 raise SidelightError(f'{config}: target "{name}": {error}') from None
-            known += [
-                old.labelled(name) for old in own if len(own) == 1 or old.target.label == name
-            ]
-        return cls(jobs, config, Folder(out), known)
+        given = [*baselines, *(path for job, _ in jobs.values() for path in job.baselines)]
+        folder = Folder(out)
+        written = {out.resolve(), *(folder.file_of(job).resolve() for job, _ in jobs.values())}
+        return cls(jobs, config, folder, known, not written.isdisjoint(map(Path.resolve, given)))
 
     def audit(self, *, resume: bool, limit_s: float) -> None:
+        if resume and self.is_own_baseline:
+            raise SidelightError(
+                "--resume: the interrupted run overwrote this baseline; give another"
+            )
         if self.folder.is_unfinished and not resume:
             note("The last run here was interrupted. This one starts again; --resume would not.")
         self._results = self.folder.start([job for job, _ in self.jobs.values()], resume=resume)
         if self._results:
             note(f"Resuming: {len(self._results):,} of {len(self.jobs):,} are already audited.")
         try:
+            self._clear_earlier_verdicts()
             run_jobs(
                 [checked for name, checked in self.jobs.items() if name not in self._results],
                 limit_s=limit_s,
@@ -65,11 +76,7 @@ class Run:
 
     @property
     def results(self) -> list[Result]:
-        cause = "the run was interrupted before it had a verdict"
-        return [
-            self._results.get(name) or self._placed(job, Result.of(target, [], error=cause))
-            for name, (job, target) in self.jobs.items()
-        ]
+        return [self._results.get(name) or self._unfinished(name) for name in self.jobs]
 
     @property
     def gate(self) -> Gate:
@@ -80,6 +87,25 @@ class Run:
         }
         return Gate(baseline=self.baselines, own_thresholds=thresholds)
 
+    def _unfinished(self, name: str) -> Result:
+        job, target = self.jobs[name]
+        cause = "the run was interrupted before it had a verdict"
+        return self._placed(job, Result.of(target, [], error=cause))
+
+    def _clear_earlier_verdicts(self) -> None:
+        """A run that is killed must not leave an earlier one's `clear` to be read as its own."""
+        if strays := self.folder.strays():
+            listed = shortened(", ".join(strays), 200)
+            note(printable(f"In {self.folder.path}, but no part of this run: {listed}"))
+        if self.is_own_baseline:
+            return
+        with suppress(OSError):  # it is reported when the new one is written
+            self.folder.report.unlink()
+        for name, (job, _) in self.jobs.items():
+            if name not in self._results:
+                with suppress(SidelightError):
+                    self.folder.save(job, self._unfinished(name), done=False)
+
     def _placed(self, job: Job, result: Result) -> Result:
         path = Path(os.path.relpath(self.config))
         file = encodable(path.name if ".." in path.parts else path.as_posix())
@@ -87,15 +113,29 @@ class Run:
         return result.labelled(job.name).model_copy(update={"settings": settings})
 
     def _keep(self, job: Job, result: Result, *, done: bool) -> None:
-        self._results[job.name] = result = self._placed(job, result)
+        own = [old for old in self.baselines if old.target.label == job.name]
+        self._results[job.name] = result = self._placed(job, _held_to(own, result))
         try:
             self.folder.save(job, result, done=done)
         except SidelightError as error:
             self._results[job.name] = result = result.model_copy(update={"error": str(error)})
-        own = [old for old in self.baselines if old.target.label == job.name]
         counts = standing(Pair(result), Gate(baseline=own)).counts
         said = ", ".join(tally(count, status) for status, count in counts.items())
         self._say(len(self._results), job, f"failed: {result.error}" if result.error else said)
 
     def _say(self, number: int, job: Job, text: str) -> None:
         note(printable(f"[{number}/{len(self.jobs)}] {job.name}: {text}"))
+
+
+def _own(path: Path, name: str, target: Target) -> list[Result]:
+    """A target's own baseline: any file, or what a folder holds of this very target."""
+    found = read_baselines([path], [name])
+    mine = [old for old in found if old.target.label == name or old.target == target]
+    return [old.labelled(name) for old in (mine if path.is_dir() else found)]
+
+
+def _held_to(baselines: list[Result], result: Result) -> Result:
+    """A check that gave the baseline an answer does not pass by being skipped now."""
+    answered = {f.check for old in baselines for f in old.findings if f.verdict != "skipped"}
+    lost = [f.check for f in result.findings if f.verdict == "skipped" and f.check in answered]
+    return result.model_copy(update={"required": list(dict.fromkeys(result.required + lost))})

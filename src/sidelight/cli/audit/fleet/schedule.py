@@ -20,6 +20,8 @@ Checked = tuple[Job, Target]
 
 _RECORDED_KINDS = ("timings", "capture")
 _MOST_SIDE_BY_SIDE = 4
+_BYTES_WORTH_A_WORKER = 1 << 20
+"""Less is analysed in the second that a worker takes to start."""
 _GRACE_S = 30
 _POLL_S = 0.1
 
@@ -80,7 +82,8 @@ def run_jobs(
 ) -> None:
     """On Ctrl-C, `cut_short` gets the verdicts that running jobs had reached."""
     recorded = [pair for pair in jobs if pair[0].kind in _RECORDED_KINDS]
-    width = min(os.cpu_count() or 1, _MOST_SIDE_BY_SIDE)
+    size = sum(size for job, _ in recorded for size, _ in job.inputs)
+    width = min(os.cpu_count() or 1, _MOST_SIDE_BY_SIDE, 1 + size // _BYTES_WORTH_A_WORKER)
     lanes = [recorded[start::width] for start in range(width)]
     while lanes := list(filter(None, lanes)):
         lanes = _side_by_side(lanes, limit_s, finished, cut_short)

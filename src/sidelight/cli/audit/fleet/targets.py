@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from difflib import get_close_matches
 from glob import glob
@@ -13,6 +14,7 @@ from typing import Any
 
 import typer
 
+from sidelight import __version__
 from sidelight.cli import config
 from sidelight.cli.audit.options import prepared
 from sidelight.cli.config_file import ConfigFile
@@ -41,9 +43,21 @@ class Job:
         return prepared(command.audit, **self.options)
 
     @property
+    def inputs(self) -> list[tuple[int, int]]:
+        """The size and the time of last change of each file that its options name."""
+        found = []
+        for value in self.options.values():
+            for item in value if isinstance(value, list | tuple) else [value]:
+                with suppress(OSError, TypeError, ValueError):
+                    status = Path(item).stat()
+                    found.append((status.st_size, status.st_mtime_ns))
+        return found
+
+    @property
     def digest(self) -> str:
-        """Changes with any setting that could change its result."""
-        return hashlib.sha256(repr((self.kind, sorted(self.options.items()))).encode()).hexdigest()
+        """Changes with any setting, input file or release that could change its result."""
+        parts = __version__, self.kind, sorted(self.options.items()), self.inputs
+        return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
 def read_jobs(
@@ -148,12 +162,16 @@ def _as_text(value: Any, flag: Any) -> Any:
     """A table stands for a list of NAME: VALUE, or else for JSON. Patterns stand for files."""
     if flag.nargs < 0 and not isinstance(value, dict):
         patterns = map(str, value if isinstance(value, list) else [value])
-        return [path for one in patterns for path in sorted(glob(one)) or [one]]  # noqa: PTH207
+        return [path for one in patterns for path in _matching(one) or [one]]
     if not isinstance(value, dict):
         return value
     if flag.multiple:
         return [f"{name}: {item}" for name, item in value.items()]
     return json.dumps(value, default=str)
+
+
+def _matching(pattern: str) -> list[str]:
+    return sorted(path for path in glob(pattern, recursive=True) if not Path(path).is_dir())  # noqa: PTH207
 
 
 def _parsed(command: Any, given: dict[str, Any], context: typer.Context) -> dict[str, Any]:

@@ -28,15 +28,19 @@ def main(folder: Path) -> None:
     signal.signal(signal.SIGINT, stop)
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # the user's code may print
     for number, (job, target) in enumerate(jobs):
-        try:
-            stored = job.prepare()[1]().model_dump_json()
-        except (Exception, SystemExit) as error:
-            if os.environ.get("SIDELIGHT_DEBUG"):
-                raise
-            stored = Result.of(target, [], error=one_line(error) or "it failed").model_dump_json()
-        write_atomic(folder / f"{number}.json", stored)
+        write_atomic(folder / f"{number}.json", outcome(job, target))
         if stopped:
             return
+
+
+def outcome(job: Job, target: Target) -> str:
+    """The job's result as JSON, even if its audit fails."""
+    try:
+        return job.prepare()[1]().model_dump_json()
+    except (Exception, SystemExit) as error:
+        if os.environ.get("SIDELIGHT_DEBUG"):
+            raise
+        return Result.of(target, [], error=one_line(error) or "it failed").model_dump_json()
 
 
 if __name__ == "__main__":
