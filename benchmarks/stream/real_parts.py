@@ -12,6 +12,7 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from benchmarks.stream.advised_gateway import gateway
 from benchmarks.stream.llama_server import (
     LARGE,
     OUT,
@@ -166,6 +167,22 @@ RIGS = {
     "vllm-ngram": lambda: vllm("--speculative-config", json.dumps(NGRAM)),
     "vllm-no-cache": lambda: vllm("--no-enable-prefix-caching"),
     "vllm-proxy": lambda: proxied(vllm()),
+    "llama-cpp-advised": lambda: gateway(
+        llama_cpp(SMALL, "--no-cache-prompt", "--no-slots", "--ctx-size", "2048"),
+        removes=("timings", "cached_tokens"),
+        forces={"cache_prompt": False},
+    ),
+    "vllm-advised": lambda: gateway(
+        vllm(),
+        closes=("/metrics",),
+        removes=("cached_tokens",),
+        drops_headers=("endpoint-load-metrics-format",),
+    ),
+    "ollama-advised": lambda: gateway(
+        ollama(),
+        closes=("/api/ps",),
+        removes=("total_duration", "load_duration", "prompt_eval_duration", "eval_duration"),
+    ),
     "builtin": lambda: lab(speculation="lookup", cache="per-key"),
     "ollama": ollama,
     "transformers": transformers,
