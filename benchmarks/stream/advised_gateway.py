@@ -28,7 +28,8 @@ def gateway(rig, *, closes=(), removes=(), drops_headers=(), forces=None):
 
         def do_POST(self):
             if self.path in closes:
-                return self.send_error(403)
+                self.send_error(403)
+                return
             body = self.rfile.read(int(self.headers.get("content-length", 0)))
             body = body and json.dumps(json.loads(body) | (forces or {})).encode()
             left_out = FRAMING.union(drops_headers)
