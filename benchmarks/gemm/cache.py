@@ -1,21 +1,31 @@
-"""What a measured Flush+Reload observer recovers of a network. Needs two idle cores.
+"""What a measured Flush+Reload observer recovers of a network.
 
-python -m benchmarks.gemm.cache --python CONDA/bin/python [--model MODULE:FACTORY] [--passes 20]
+python -m benchmarks.gemm.cache [--python CONDA/bin/python] [--runs 5] [resnet50 vgg16]
+
+With --python it records the runs that benchmarks/out/ lacks, which needs two idle cores. Without,
+it decodes those that are there, on any machine.
 """
 
 import argparse
 import json
-import tempfile
+from itertools import product
 from pathlib import Path
 
-import numpy as np
-
+from sidelight.errors import SidelightError
+from sidelight.gemm.network import from_json
 from sidelight.gemm.search.inference import infer
-from sidelight.gemm.search.passes import line_up, split_passes
 from sidelight.gemm.search.priors import Priors, Public
-from sidelight.gemm.search.scoring import Truth, among_candidates
+from sidelight.gemm.search.scoring import Truth, score
+from sidelight.gemm.summary import count_text
+from sidelight.gemm.trace import Trace
 from sidelight.gemm.tracing.cache_observer import watch_command
 
+ROOT = Path(__file__).parents[2]
+# The model, its queries, and the candidates that "Cache Telepathy" leaves.
+MODELS = {
+    "resnet50": ("microsoft/resnet-50", 30, 512),
+    "vgg16": ("benchmarks.gemm.networks:vgg16", 20, 16),
+}
 SERVER = """
 import json, pathlib, sys, time, types, torch
 sys.modules["sidelight"] = types.ModuleType("sidelight")
@@ -36,56 +46,42 @@ pathlib.Path(sys.argv[4]).write_text(json.dumps([mode.recorder.truth(shape), out
 """
 
 
-def pairs_of(products, truth, blocking):
-    """Observed products beside the true shapes: in order if they are as many, else lined up."""
-    if len(products) == len(truth.products):
-        return list(zip(products, truth.products, strict=True))
-    true = [[sum(axis) for axis in blocking.ranges(blocking.panels(*s))] for s in truth.products]
-    seen = [[sum(axis) for axis in (p.m, p.n, p.k)] for p in products]
-    return [(products[at], truth.products[place]) for place, at in line_up(true, seen)[1]]
+def record(python, name, path):
+    model, queries, _ = MODELS[name]
+    arguments = [ROOT / "src" / "sidelight", model, queries, path.with_suffix(".truth")]
+    watch_command([python, "-c", SERVER, *map(str, arguments)]).save(path)
 
 
-def held(pairs):
-    return sum(
-        all(low <= size <= high for size, (low, high) in zip(shape, (p.m, p.n, p.k), strict=True))
-        for p, shape in pairs
+def report(name, path):
+    stored, outputs = json.loads(path.with_suffix(".truth").read_text())
+    truth = Truth(list(map(tuple, stored["products"])), from_json(stored["network"]))
+    public, top = Public(truth.wiring.input, outputs), MODELS[name][2]
+    found = infer(Trace.load(path), Priors(), public, top=top, compared=False)
+    scored = score(found, [c.architecture for c in found.best], truth, Priors(), public)
+    return (
+        f"{found.passes} passes in sight, {len(found.bounds)} products of {len(truth.products)}, "
+        f"{scored['ranges_holding']} ranges hold; {count_text(found.after)} not ruled out; the "
+        f"first {top} are {sum(c.probability for c in found.best):.0%} likely, and the truth "
+        f"ranks {scored['rank']}"
     )
-
-
-def report(trace, truth, public):
-    found, blocking = infer(trace, Priors(), public), trace.libraries[0].blocking
-    passes = split_passes(found.reading.products, trace.passes, None)
-    exact = [
-        sum(p.panels == tuple(blocking.panels(*shape)) for p, shape in pairs_of(g, truth, blocking))
-        for g in passes
-    ]
-    print(f"{trace.libraries[0]}: {len(truth.products)} true products")
-    print("products with exact loop counts, pass by pass:", exact)
-    pairs = pairs_of([bound.product for bound in found.bounds], truth, blocking)
-    print(f"after voting: {len(found.bounds)} products, {held(pairs)} ranges hold the truth")
-    print(f"{len(passes)} passes were in sight")
-    pairs = [(p, shape) for p, shape in pairs if p.path == "blocked"]
-    for at, axis in enumerate("mnk"):
-        middles = [sum(getattr(product, axis)) / 2 for product, _ in pairs]
-        true = [shape[at] for _, shape in pairs]
-        print(f"correlation of {axis}: {np.corrcoef(middles, true)[0, 1]:.3f}")
-    among = among_candidates(found, truth, Priors(), public)
-    print(f"candidates: {found.after:,}; the truth is among them: {among}", *found.notes)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--python", required=True, help="a Python whose torch uses OpenBLAS")
-    parser.add_argument("--model", default="microsoft/resnet-50")
-    parser.add_argument("--passes", default="20")
+    parser.add_argument("models", nargs="*", default=list(MODELS))
+    parser.add_argument("--python", help="a Python whose torch uses OpenBLAS")
+    parser.add_argument("--runs", type=int, default=5)
     options = parser.parse_args()
-    package = Path(__file__).parents[2] / "src" / "sidelight"
-    with tempfile.NamedTemporaryFile() as told:
-        arguments = [str(package), options.model, options.passes, told.name]
-        trace = watch_command([options.python, "-c", SERVER, *arguments])
-        stored, outputs = json.loads(Path(told.name).read_text())
-    truth = Truth.from_json(stored)
-    report(trace, truth, Public(truth.wiring.input, outputs))
+    (folder := ROOT / "benchmarks" / "out").mkdir(exist_ok=True)
+    for run, name in product(range(options.runs), options.models):
+        path = folder / f"gemm_cache-{name}-{run}.trace"
+        try:
+            if not options.python:
+                print(path.name, report(name, path), flush=True)
+            elif not path.exists():
+                record(options.python, name, path)
+        except SidelightError as error:
+            print(path.name, error, flush=True)
 
 
 if __name__ == "__main__":

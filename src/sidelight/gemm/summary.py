@@ -25,6 +25,14 @@ def _count_field(count: int | None) -> float | None:
     return count if count is None or count <= _EXACT else float(min(count, 10**308))
 
 
+def _rounded(probability: float) -> float:
+    return float(f"{probability:.3g}")
+
+
+def chance_text(probability: float) -> str:
+    return "under 1%" if probability < 0.01 else f"{min(probability, 0.99):.0%}"
+
+
 def count_text(count: float) -> str:
     return f"{count:,.0f}" if count < 1e7 else f"{min(count, 1e308):.1e}".replace("e+", "e")
 
@@ -44,6 +52,7 @@ def summarise(inference: Inference, priors: Priors) -> dict[str, Any]:
             {
                 "layers": candidate.architecture.layers(),
                 "misfit": round(candidate.misfit, 2),
+                "probability": _rounded(candidate.probability),
                 "architecture": to_json(candidate.architecture),
             }
             for candidate in inference.best
@@ -62,6 +71,7 @@ def ranking_rows(ranking: Sequence[Verified], inference: Inference) -> list[dict
             "rank": entry.rank,
             "candidate": places[entry.architecture],
             "distance": round(entry.distance, 2),
+            "probability": _rounded(entry.probability),
             "products_differing": entry.mismatches,
             "inseparable_from": [places[ranking[twin].architecture] for twin in entry.twins],
         }

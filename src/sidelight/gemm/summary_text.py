@@ -5,7 +5,7 @@ from difflib import ndiff
 from typing import Any
 
 from sidelight.gemm.blocking import UNBOUNDED
-from sidelight.gemm.summary import count_text
+from sidelight.gemm.summary import chance_text, count_text
 from sidelight.text import printable
 
 _LISTED_PRODUCTS, _LISTED_DIFFERENCES = 12, 3
@@ -55,6 +55,7 @@ def _candidates(data: dict[str, Any]) -> Iterator[str]:
             if "rank" in entry
             else f"misfit {candidate['misfit']:g}"
         )
+        heading += f", {chance_text((candidate | entry)['probability'])} likely"
         if twins := entry.get("inseparable_from"):
             heading += f" (no trace separates it from {', '.join(map(str, twins))})"
         if place == 0:

@@ -56,6 +56,8 @@ EVENT = np.dtype(
     [("routine", "u1"), ("library", "u1"), ("thread", "i4"), ("start", "i8"), ("end", "i8")]
 )
 Events = NDArray[np.void]
+COLUMN_DEPTHS = (32, 96, 192, 256, 320, 448)
+_Speed = Annotated[float, Field(ge=0, le=1e6)]
 
 
 @dataclass(frozen=True)
@@ -67,11 +69,13 @@ class Library:
     precision: Literal["float32", "float64"]
     blocking: Blocking | None = None
     """None when the loops of this build did not follow any known pattern."""
-    kernel_macs_per_ns: Annotated[float, Field(ge=0, le=1e6)] = 0.0
-    column_macs_per_ns: Annotated[float, Field(ge=0, le=1e6)] = 0.0
+    kernel_macs_per_ns: _Speed = 0.0
+    column_macs_per_ns: _Speed = 0.0
     """The kernel's speed when n is 1, or 0 if such products skip the loops."""
     small_macs: Annotated[int, Field(ge=0, lt=2**31)] = 0
     """The most multiplications that the small kernel takes, or 0 if that is not known."""
+    column_ns: Annotated[tuple[_Speed, ...], Field(max_length=len(COLUMN_DEPTHS))] = ()
+    """The kernel's time for one multiplication when n is 1, at those `COLUMN_DEPTHS` in a block."""
 
     def __str__(self) -> str:
         return f"{self.name} ({', '.join(filter(None, (self.core, self.precision)))})"

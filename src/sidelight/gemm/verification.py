@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass
 from itertools import islice
+from math import log
 
 import numpy as np
 from scipy.optimize import least_squares
@@ -11,6 +12,7 @@ from scipy.optimize import least_squares
 from sidelight.errors import SidelightError
 from sidelight.gemm.decode.products import read_products
 from sidelight.gemm.network import Architecture, Network, to_json, too_large
+from sidelight.gemm.search.candidate_set import shares
 from sidelight.gemm.search.inference import Inference
 from sidelight.gemm.search.layer_ranges import ProductBounds
 from sidelight.gemm.search.passes import gather_bounds, split_passes
@@ -23,6 +25,8 @@ from sidelight.probes.process import thread_settings
 _KERNEL_NOISE, _UNPACKED_NOISE, _TAIL_NOISE, _GAP_NOISE = 0.02, 0.1, 0.02, 0.15
 _CLOCK_DRIFTS = np.linspace(-0.3, 0.3, 121)
 _MISMATCH = 100.0
+_SEARCH_WEIGHT = 0.5
+"""The search read the same times against a model of the kernels, so it is not independent."""
 _ROUNDS, _LEAST_S = 3, 0.8
 
 
@@ -30,6 +34,8 @@ _ROUNDS, _LEAST_S = 3, 0.8
 class Verified:
     architecture: Architecture
     distance: float
+    """The cost of what the runs showed, added to part of what the search found."""
+    probability: float
     mismatches: int
     """Products whose routines differed from those observed."""
     rank: int
@@ -44,6 +50,7 @@ def verify(inference: Inference, python: str | None, *, in_torch: bool) -> list[
         inseparable[tuple(candidate.products()), tuple(_contexts(candidate))].append(candidate)
     classes, observed = list(inseparable.values()), inference.bounds
     runs = _run([twins[0] for twins in classes], observed, in_torch, python)
+    misfits = {candidate.architecture: candidate.misfit for candidate in inference.best}
 
     # Candidates mostly agree. Pooling what they share leaves only their differences to decide.
     pooled: dict[Hashable, list[ProductBounds]] = defaultdict(list)
@@ -58,7 +65,7 @@ def verify(inference: Inference, python: str | None, *, in_torch: bool) -> list[
     scored = []
     for twins, bounds in zip(classes, runs, strict=True):
         mismatches = _mismatches(observed, bounds)
-        distance = _MISMATCH * mismatches
+        distance = _MISMATCH * mismatches + _SEARCH_WEIGHT * misfits[twins[0]]
         if len(bounds) == len(observed):
             distance += _kernel_distance(twins[0], observed, measured)
             if in_torch and isinstance(twins[0], Network):
@@ -67,11 +74,20 @@ def verify(inference: Inference, python: str | None, *, in_torch: bool) -> list[
     scored.sort(key=lambda entry: entry[0])
 
     ranking: list[Verified] = []
-    for distance, mismatches, twins in scored:
+    costs = [distance - log(len(twins)) for distance, _, twins in scored]
+    chances = shares(costs, sum(candidate.probability for candidate in inference.best))
+    for (distance, mismatches, twins), chance in zip(scored, chances, strict=True):
         rank = next((v.rank for v in ranking if v.distance == distance), len(ranking) + 1)
         places = range(len(ranking), len(ranking) + len(twins))
         ranking += [
-            Verified(twin, distance, mismatches, rank, [p for p in places if p != place])
+            Verified(
+                twin,
+                distance,
+                chance / len(twins),
+                mismatches,
+                rank,
+                [p for p in places if p != place],
+            )
             for place, twin in zip(places, twins, strict=True)
         ]
     return ranking
@@ -94,9 +110,9 @@ def _run(
     if library.core:
         environment["OPENBLAS_CORETYPE"] = library.core
     module = "candidate_runs" if in_torch else "product_replay"
-    answer, log = run_child(module, job, python=python, environment=environment)
+    answer, events = run_child(module, job, python=python, environment=environment)
     windows = [window for run in answer["passes"] for window in run]
-    trace = trace_of(log, "the verification", windows)
+    trace = trace_of(events, "the verification", windows)
     if _build(library) not in map(_build, trace.libraries):
         raise SidelightError(
             f"the trace is from {library}, but candidates run on {trace.libraries[0]} here; "
@@ -113,7 +129,7 @@ def _build(library: Library) -> Hashable:
 
 def _mismatches(observed: list[ProductBounds], bounds: list[ProductBounds]) -> int:
     differing = sum(
-        a.product.certain and a.product.signature != b.product.signature
+        not a.product.counts and a.product.signature != b.product.signature
         for a, b in zip(observed, bounds, strict=False)
     )
     return differing + abs(len(observed) - len(bounds))

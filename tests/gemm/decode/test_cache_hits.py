@@ -9,7 +9,7 @@ from sidelight.gemm.search.priors import Priors, Public
 from sidelight.gemm.search.scoring import Truth, among_candidates, ranges_holding
 from sidelight.gemm.trace import MEASURED, Routine, Trace
 from sidelight.gemm.tracing.cache_observer import events_of
-from tests.gemm.synthetic import RESIDUAL, trace_of
+from tests.gemm.synthetic import GAP_NS, RESIDUAL, trace_of
 
 TRUTH, IMAGE = Truth(RESIDUAL.products(), RESIDUAL), Public((3, 32, 32), 10)
 
@@ -38,6 +38,32 @@ def test_a_network_is_recovered_from_hits_on_first_lines(missed):
     assert found.passes == 12
     assert ranges_holding(found, TRUTH) == len(TRUTH.products)
     assert among_candidates(found, TRUTH, Priors(), IMAGE)
+
+
+def test_a_network_is_found_despite_echoes_false_hits_and_lost_boundaries():
+    one, rng = trace_of(TRUTH.products), np.random.default_rng(0)
+    hits = np.array(list(hits_of(one.events)))
+    queries = []
+    for query in range(12):
+        # Every pass joins two products, and a different two, so no pass is right as a whole.
+        joined = hits[hits[:, 1] == Routine.ALLOC][1 + query % 6, 0]
+        own = hits[(hits[:, 1] < Routine.PERMIT) | (abs(hits[:, 0] - joined) > 2 * GAP_NS)]
+        echoes = own[rng.random(len(own)) < 0.2] + (ROUND_NS, 0)
+        false = [(rng.integers(hits[-1, 0]), line) for line in rng.choice(hits[:, 1], 12)]
+        kept = own[rng.random(len(own)) > 0.1]
+        queries.append(np.concatenate([kept, echoes, false]) + (2 * PAUSE_NS * query, 0))  # noqa: RUF005
+    found = inferred(*np.concatenate(queries).T, one.libraries[0])
+    assert ranges_holding(found, TRUTH) == len(TRUTH.products)
+    assert among_candidates(found, TRUTH, Priors(), IMAGE)
+    assert [n for _, n, _ in found.best[0].architecture.products()] == [
+        64,
+        96,
+        64,
+        128,
+        128,
+        128,
+        1,
+    ]
 
 
 def test_random_hits_give_no_network():

@@ -84,8 +84,8 @@ def test_another_network_is_not_among_the_candidates():
     assert not among_candidates(found, Truth(RESIDUAL.products(), RESIDUAL), Priors(), IMAGE)
 
 
-@pytest.mark.parametrize(("observer", "noise"), [("flush-reload", 0.02), ("prime-probe", 0.005)])
-def test_missed_and_false_events_are_voted_out(observer, noise):
+@pytest.mark.parametrize(("observer", "noise"), [("flush-reload", 0.1), ("prime-probe", 0.03)])
+def test_missed_and_false_events_do_not_lose_the_network(observer, noise):
     clean, truth = trace_of(RESIDUAL.products(), passes=10), Truth(RESIDUAL.products(), RESIDUAL)
     seen = observe(clean, observer, noise, np.random.default_rng(0))
     assert seen.observer.startswith("simulated")
@@ -93,6 +93,14 @@ def test_missed_and_false_events_are_voted_out(observer, noise):
     found = infer(seen, Priors(), IMAGE, compared=False)
     assert ranges_holding(found, truth) == len(truth.products)
     assert among_candidates(found, truth, Priors(), IMAGE)
+
+
+def test_the_probabilities_of_all_candidates_add_up_to_one():
+    found = infer(trace_of(PLAIN.products()), Priors(), IMAGE, top=4096, compared=False)
+    assert len(found.best) == found.after > 1
+    assert sum(candidate.probability for candidate in found.best) == pytest.approx(1)
+    costs = np.array([cost for cost, _ in found.options.cheapest(found.after)])
+    assert found.options.total_cost() == pytest.approx(-np.log(np.exp(-costs).sum()))
 
 
 def test_one_lost_event_does_not_lose_the_product():

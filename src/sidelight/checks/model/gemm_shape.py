@@ -10,7 +10,7 @@ from sidelight.gemm.model_tracing import TracedModel
 from sidelight.gemm.search.inference import Inference, infer
 from sidelight.gemm.search.priors import Priors
 from sidelight.gemm.search.scoring import score
-from sidelight.gemm.summary import count_text, product_rows, ranking_rows, summarise
+from sidelight.gemm.summary import chance_text, count_text, product_rows, ranking_rows, summarise
 from sidelight.gemm.verification import verify
 from sidelight.stats import Plan
 
@@ -64,7 +64,7 @@ def gemm_shape(
         verdict, summary, fields = judge_tiles(inference, traced, hardened, plan or Plan())
         details |= fields.pop("details", {})
     else:
-        verdict, summary = _conclusion(inference, details["score"])
+        verdict, summary = _conclusion(inference, details)
         narrowed = details["score"]["among_candidates"]
         fields = {"effect": Quantity(value=inference.bits, unit="bits")} if narrowed else {}
     return CHECK.finding(
@@ -103,9 +103,12 @@ def _not_covered(inference: Inference, traced: TracedModel) -> list[str]:
     return (traced.trace if only_tiles else inference.reading).not_covered
 
 
-def _conclusion(inference: Inference, scored: dict[str, Any]) -> tuple[Verdict, str]:
+def _conclusion(inference: Inference, details: dict[str, Any]) -> tuple[Verdict, str]:
+    scored = details["score"]
     if inference.after and scored["among_candidates"]:
-        first = " The best of them is the true one." * (scored["rank"] == 1)
+        chance = chance_text((details.get("verification") or details["best"])[0]["probability"])
+        first = f" The best of them, {chance} likely by the trace, is the true one."
+        first *= scored["rank"] == 1
         return "leak", (
             f"The matrix multiplies narrow this model from {count_text(inference.before)} possible "
             f"architectures to {count_text(inference.after)}.{first}"

@@ -1,185 +1,163 @@
-"""Reads loop counts from cache hits on the first lines of OpenBLAS's routines.
+"""Splits what a cache observer saw into queries, and into calls of gemm.
 
 A hit says only that a line was fetched. Some calls are missed, some are hit several times, and
-prefetching and speculation fetch routines that do not run. So steps are counted by their rhythm:
-the strips of a panel come in an even burst, and each further block lasts about as long as a burst.
+prefetching and speculation fetch routines that do not run.
 """
 
-from bisect import bisect_left, bisect_right
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import pairwise
-from statistics import median, median_high
+from math import inf
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
-from sidelight.gemm.blocking import Panel
-from sidelight.gemm.trace import PACK_A, PACK_B, Events, Routine
+from sidelight.gemm.decode.calls import without_overlaps
+from sidelight.gemm.decode.steps import Steps, read_steps
+from sidelight.gemm.trace import DRIVERS, MEASURED, PACK_A, PACK_B, UNPACKED, Events, Routine, Trace
 
 ROUND_NS = 2500
 """About one round of probes."""
 PAUSE_NS = 200_000_000
 """A program that is idle for this long is between two queries."""
-_OPENING_NS = 20_000
 _IN_SIGHT = 0.75
-_MOST_FILLED = 3
-
-_Hit = tuple[int, str]
-"""Time, and A or B for a packing or K for the kernel."""
+_COMPANY, _COMPANY_NS = 3, 5_000_000
+# Routines of one call follow each other within about 0.1 µs, and calls are microseconds apart.
+_HOLE_NS = 1500
 
 
 @dataclass(frozen=True)
 class Sighting:
+    """One call in one pass."""
+
     start: int
     end: int
-    panels: tuple[Panel, ...]
-    """Empty for a product that skipped the loops."""
-
-
-@dataclass
-class _Burst:
-    steps: list[int]
-    end: int
-
-
-def fewer(panel: Panel) -> Panel:
-    """With `more`, the margin of a count: one step, or a twentieth."""
-    return Panel(
-        max(1, panel.inner - 1 - panel.inner // 20), max(0, panel.outer - 1 - panel.outer // 20)
-    )
-
-
-def more(panel: Panel) -> Panel:
-    return Panel(panel.inner + 1 + panel.inner // 20, panel.outer + 1 + panel.outer // 20)
+    steps: Steps | None = None
+    unpacked: Routine | None = None
+    scaled: bool = False
 
 
 def queries_in_sight(events: Events) -> list[tuple[int, int]]:
     """The spans between pauses, but for those during which the signal faded."""
-    spans = np.split(events, np.flatnonzero(np.diff(events["start"]) > PAUSE_NS) + 1)
-    kernels = [int(np.sum(span["routine"] == Routine.KERNEL)) for span in spans]
+    kernels = events["start"][events["routine"] == Routine.KERNEL]
+    near = np.searchsorted(kernels, np.add.outer([-_COMPANY_NS, _COMPANY_NS], kernels))
+    kernels = kernels[near[1] - near[0] > _COMPANY]  # a false hit stands alone
+    spans = np.split(kernels, np.flatnonzero(np.diff(kernels) > PAUSE_NS) + 1)
+    usual = np.quantile([len(span) for span in spans], 0.9)
     return [
-        (int(span["start"][0]), int(span["start"][-1]) + 1)
-        for span, seen in zip(spans, kernels, strict=True)
-        if seen and seen >= _IN_SIGHT * np.quantile(kernels, 0.9)
+        (max(0, int(span[0]) - PAUSE_NS // 4), int(span[-1]) + PAUSE_NS // 4)
+        for span in spans
+        if len(span) and len(span) >= _IN_SIGHT * usual
     ]
 
 
-def sightings(events: Events) -> Iterator[Sighting]:
-    for call in _calls(events[["start", "routine"]].tolist()):
-        seen = Counter(routine for _, routine in call)
-        # A product packs B one way. Hits on the other way are the prefetcher's.
-        b = max(PACK_B, key=seen.__getitem__)
-        letters: dict[int, str] = {**dict.fromkeys(PACK_A, "A"), b: "B", Routine.KERNEL: "K"}
-        hits = [(time, letters[routine]) for time, routine in call if routine in letters]
-        if seen[b] and seen[Routine.KERNEL]:
-            last = max(time for time, letter in hits if letter == "K")
-            end = next((t for t, r in call if r == Routine.FREE and t > last), last + 1)
-            hits = [hit for hit in hits if hit[0] <= last]
-            if panels := _panels(hits, end):
-                yield Sighting(call[0][0], end, panels)
-        elif seen[Routine.PERMIT] and not seen[Routine.ALLOC]:
-            yield Sighting(call[0][0], call[0][0] + ROUND_NS, ())
-
-
-def _calls(hits: list[tuple[int, int]]) -> Iterator[list[tuple[int, int]]]:
-    call: list[tuple[int, int]] = []
-    for time, routine in hits:
-        opens = routine in (Routine.PERMIT, Routine.ALLOC)
-        if call and ((opens and time - call[0][0] > _OPENING_NS) or time - call[-1][0] > PAUSE_NS):
-            yield call
-            call = []
-        call.append((time, routine))
-    yield call
-
-
-def _panels(hits: list[_Hit], end: int) -> tuple[Panel, ...]:
-    kernels = [b[0] for a, b in pairwise(hits) if (a[1], b[1]) == ("B", "K")]
-    packs = np.searchsorted([time for time, letter in hits if letter == "A"], kernels, "right")
-    beats = np.diff(kernels)[np.diff(packs) == 0]
-    beat_ns = float(np.quantile(beats, 0.4)) if len(beats) else 0.0
-    bursts = _joined(_bursts(hits, end, beat_ns), hits, beat_ns)
-    if not bursts:
-        return ()
-    counts = [_strips(burst, beat_ns) for burst in bursts]
-    strips = median_high(count for count in counts for _ in range(count))
-    # The end of the routine that packs A shares a line with the start of the one that packs B.
-    real = [burst for burst, count in zip(bursts, counts, strict=True) if count * 2 > strips]
-    burst_ns = median(burst.end - burst.steps[0] for burst in real)
-    ends = [*(burst.steps[0] for burst in real[1:]), end]
-    outer = median_high(_blocks(hits, real, ends, burst_ns))
-    if outer:
-        return (Panel(strips, outer),) * len(real)
-    # Without further blocks, only one packing parts two panels, and it may have been missed.
-    whole = [count for count in counts if count * 2 > strips] if len(counts) < 3 else counts
-    strips = median_high(whole) if len(counts) >= 3 else min(whole)
-    return (Panel(strips, 0),) * max(1, round(sum(counts) / strips))
-
-
-def _bursts(hits: list[_Hit], end: int, beat_ns: float) -> list[_Burst]:
-    """Runs of steps that pack B. A packing of A ends one, and so does a long silence."""
-    bursts: list[_Burst] = []
-    running, last, since = False, "A", 0
-    for time, letter in hits:
-        if running and (letter == "A" or time - since > (_MOST_FILLED + 1) * beat_ns > 0):
-            running = False
-            bursts[-1].end = min(time, int(since + (2 * beat_ns or time)))
-        if letter == "B" and not running and not (last == "A" and time - since < ROUND_NS):
-            bursts.append(_Burst([time], end))
-            running = True
-        elif running and (last, letter) == ("B", "B") and len(bursts[-1].steps) == 1:
-            bursts[-1].steps[0] = time  # the first was fetched while A was being packed
-        elif running and ((last, letter) == ("K", "B") or time - since > 0.75 * beat_ns > 0):
-            repeated = (last, letter) == ("B", "K") and time - since < 1.2 * beat_ns
-            if not repeated:
-                bursts[-1].steps.append(time)
-        if running:
-            since = bursts[-1].steps[-1]
-        elif letter == "A" and last != "A":
-            since = time
-        last = letter
-    return bursts
-
-
-def _joined(bursts: list[_Burst], hits: list[_Hit], beat_ns: float) -> list[_Burst]:
-    """Mend bursts that a false hit or a fading signal broke: a real packing of A takes time."""
-    packs = [time for time, letter in hits if letter == "A"]
-    longest_ns = max((burst.end - burst.steps[0] for burst in bursts), default=0)
-    joined = bursts[:1]
-    for burst in bursts[1:]:
-        last, first = joined[-1].steps[-1], burst.steps[0]
-        packed = bisect_left(packs, last - beat_ns) < bisect_right(packs, first)
-        fewest, most = sorted((len(joined[-1].steps), len(burst.steps)))
-        # Panels are all alike, so two like bursts are two panels even if no packing was seen.
-        alike = fewest > 0.75 * most
-        if first - last < (1.15 * beat_ns if packed or alike else 0.3 * longest_ns):
-            joined[-1] = _Burst(joined[-1].steps + burst.steps, burst.end)
+def sightings(trace: Trace, *, b_first: bool) -> Iterator[Sighting]:
+    first, second = (PACK_B, PACK_A) if b_first else (PACK_A, PACK_B)
+    hole_ns = max(_HOLE_NS, 2.5 * trace.resolution_ns)
+    measured = trace.observer == MEASURED
+    events = trace.events if measured else _with_company(trace.events, hole_ns)
+    routines, starts = events["routine"], events["start"]
+    # The kernel and the packing of strips show that loops run. False hits on others are commoner.
+    looping = np.flatnonzero(np.isin(routines, (Routine.KERNEL, *second)))
+    small, done = trace.libraries[0].small_macs > 0, 0
+    heads = np.zeros(0, int)
+    if len(looping):
+        packs = np.append(np.isin(routines[looping], second), [False] * 3)
+        begins = np.asarray(
+            sliding_window_view(packs, 4).any(axis=1)
+        )  # every call has strips first
+        if measured:
+            opened = _opened(events, looping, begins)
         else:
-            joined.append(burst)
-    return joined
+            opened = _idled(events, looping, first, hole_ns) & begins
+        heads = np.flatnonzero(opened[1:] | (np.diff(starts[looping]) > PAUSE_NS)) + 1
+    for own in np.split(looping, heads) if len(looping) else ():
+        between = events[done : own[0]]
+        yield from _unpacked(between, small=small)
+        marks = np.flatnonzero(np.isin(between["routine"], (Routine.ALLOC, *DRIVERS)))
+        call = events[done + marks[-1] if len(marks) else max(done, own[0] - 1) : own[-1] + 1]
+        done = own[-1] + 1
+        kernels = call["start"][call["routine"] == Routine.KERNEL]
+        blocks, strips = (_packings(call, ways, kernels) for ways in (first, second))
+        if len(kernels) and (strips or len(kernels) > _COMPANY):
+            steps = read_steps(blocks, strips, kernels.tolist(), trace.resolution_ns)
+            scaled = Routine.BETA in call["routine"][:3]
+            yield Sighting(int(call["start"][0]), int(call["end"][-1]) + 1, steps, None, scaled)
+    yield from _unpacked(events[done:], small=small)
 
 
-def _strips(burst: _Burst, beat_ns: float) -> int:
-    filled = (
-        max(1, round((b - a) / beat_ns - 0.15)) if beat_ns > ROUND_NS else 1
-        for a, b in pairwise(burst.steps)
+def _packings(call: Events, ways: tuple[Routine, ...], kernels: np.ndarray) -> list[int]:
+    """A product packs each operand one way. Hits on the other way are the prefetcher's."""
+
+    def support(times: np.ndarray) -> float:
+        before = np.unique(np.searchsorted(kernels, times))
+        return len(before) + 0.1 * len(kernels) * (0 in before)  # the first step packs both
+
+    lines = [call["start"][call["routine"] == way] for way in ways]
+    return list(max(lines, key=support).tolist())
+
+
+def _with_company(events: Events, hole_ns: float) -> Events:
+    """A false hit overlaps a routine, or else lasts no time and stands alone."""
+    if len(events) < 2:
+        return events
+    events = without_overlaps(events)
+    events = events[events["routine"] != Routine.BYPASS]
+    starts = events["start"]
+    ends = np.where(np.isin(events["routine"], DRIVERS), starts, events["end"])
+    close, lasts = starts[1:] - ends[:-1] <= hole_ns, ends > starts
+    beside = np.append(close & lasts[1:], False) | np.append(False, close & lasts[:-1])
+    kernel = events["routine"] == Routine.KERNEL
+    beside &= ~kernel | np.append(False, close)  # a kernel follows its packing at once
+    beside |= np.isin(events["routine"], DRIVERS) & np.append(False, (kernel & lasts)[:-1])
+    return np.compress(lasts | beside, events)
+
+
+def _since(events: Events, looping: np.ndarray, *routines: Routine) -> np.ndarray:
+    """For each hit in the loops, whether one of these routines was seen since the hit before."""
+    seen = np.cumsum(np.isin(events["routine"], routines))[looping]
+    return np.asarray(np.diff(seen, prepend=0) > 0)
+
+
+def _opened(events: Events, looping: np.ndarray, begins: np.ndarray) -> np.ndarray:
+    """Where a call began: by a buffer taken, asked for or freed, and a wait in the loops."""
+    taken, *others = (
+        _since(events, looping, mark) for mark in (Routine.ALLOC, Routine.PERMIT, Routine.FREE)
     )
-    return 1 + sum(filled)
+    waits = np.diff(events["start"][looping], prepend=0)
+    ahead = np.sort(sliding_window_view(np.append(waits[1:], [0] * 5), 5))[:, -2]
+    signs = 2 * taken + np.sum([*others, begins, waits > 1.5 * ahead], axis=0)
+    return np.asarray((waits > 2 * ROUND_NS) & (signs >= 4))
 
 
-def _blocks(hits: list[_Hit], bursts: list[_Burst], ends: list[int], burst_ns: float) -> list[int]:
-    """For each panel, the further blocks of A between its burst and the next."""
-    packs = np.array([time for time, letter in hits if letter == "A"], np.int64)
-    kernels = np.array([time for time, letter in hits if letter == "K"], np.int64)
-    intervals = []
-    for burst, end in zip(bursts, ends, strict=True):
-        marks = [burst.end]
-        inside = kernels[slice(*np.searchsorted(kernels, [burst.end + 1, end]))]
-        for time in [*packs[slice(*np.searchsorted(packs, [burst.end, end]))].tolist(), end]:
-            # What follows the last kernel is the next panel's opening.
-            if len(inside) and marks[-1] < inside[-1] and time - marks[-1] > 0.35 * burst_ns:
-                marks.append(time)
-        intervals.append(np.diff(marks))
-    pooled = np.concatenate(intervals)
-    block_ns = max(1.0, 1.2 * burst_ns, np.median(pooled) if len(pooled) >= 4 else 0)
-    return [int(np.clip(np.round(own / block_ns), 1, _MOST_FILLED).sum()) for own in intervals]
+def _idled(
+    events: Events, looping: np.ndarray, first: tuple[Routine, ...], hole_ns: float
+) -> np.ndarray:
+    """Where a call began, for an observer who also sees routines end: after idle time."""
+    routines = events["routine"]
+    lengths = np.where(np.isin(routines, DRIVERS), 0, events["end"] - events["start"])
+    holes = np.append(0, np.diff(events["start"]) - lengths[:-1])
+    holes[holes <= hole_ns] = 0
+    finished = np.append(False, np.isin(routines[:-1], (Routine.KERNEL, *UNPACKED)))
+    idle, ended = (np.diff(np.cumsum(h)[looping], prepend=0) for h in (holes, holes * finished))
+    recent = sliding_window_view(np.append([0] * 4, lengths[looping][:-1]), 4).max(axis=1)
+    # A missed routine leaves a hole too, and a false hit may stand beside it.
+    signs = [
+        ended > 0,
+        idle > 2 * recent + hole_ns,
+        _since(events, looping, Routine.BETA, *DRIVERS),
+        _since(events, looping, *first),
+        routines[looping] != Routine.KERNEL,
+    ]
+    one_step = (0.9 * recent < idle) & (idle < 1.5 * recent) & ~signs[2]
+    return np.asarray((idle > 0) & (np.sum(signs, axis=0) >= 3 + one_step))
+
+
+def _unpacked(between: Events, *, small: bool) -> Iterator[Sighting]:
+    """Products that skip the loops. A measured one shows only as a permit with no buffer."""
+    rows = between[["routine", "start", "end"]].tolist()
+    following = [*between["start"][1:].tolist(), inf]
+    for (routine, start, end), next_start in zip(rows, following, strict=False):
+        if routine in UNPACKED and end > start:
+            yield Sighting(start, end, unpacked=Routine(routine))
+        elif small and routine == Routine.PERMIT and next_start - start > 8 * ROUND_NS:
+            yield Sighting(start, start + ROUND_NS, unpacked=Routine.SMALL)

@@ -3,16 +3,15 @@
 from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
-from statistics import median_low
 from typing import Literal
 
 import numpy as np
 
 from sidelight.gemm.blocking import UNBOUNDED, Blocking, Panel, Range, sizes_with
-from sidelight.gemm.decode.cache_hits import Sighting, fewer, more, sightings
+from sidelight.gemm.decode.cache_hits import Sighting, sightings
 from sidelight.gemm.decode.calls import Call, TimedPanel, read_panels, split_calls
-from sidelight.gemm.decode.repair import Repaired, repair
-from sidelight.gemm.trace import MEASURED, Library, Routine, Trace
+from sidelight.gemm.decode.counts import Counts
+from sidelight.gemm.trace import Library, Routine, Trace
 
 Path = Literal["blocked", "small", "vector", "unknown"]
 _PATHS: dict[int | None, Path] = {
@@ -39,10 +38,8 @@ class Product:
     """Whether the `beta` routine ran: torch skips it in a layer with a bias."""
     panels: tuple[Panel, ...] = ()
     """The loops of a product that ran on one thread."""
-    certain: bool = True
-    """False where noise left the loop counts in doubt, and the ranges were widened."""
-    rough: bool = False
-    """Counted from cache hits, whose errors repeat from pass to pass."""
+    counts: Counts | None = None
+    """Where noise leaves doubt, how likely each count is. `panels` is the likeliest."""
     timed: list[TimedPanel] = field(default_factory=list)
     calls: int = 1
     """Of a kernel that packs nothing. MKL on Intel CPUs calls it more often for larger sizes."""
@@ -62,17 +59,16 @@ class Reading:
 
 
 def read_products(trace: Trace) -> Reading:
-    if trace.observer == MEASURED and trace.libraries:
-        sighted = [_sighted(seen, trace.libraries[0]) for seen in sightings(trace.events)]
-        not_covered = [*trace.not_covered, *_not_covered(sighted, Counter())]
-        return Reading(sighted, not_covered, max(1, trace.resolution_ns))
-    calls, stray = split_calls(trace.events)
-    built = ((call, trace.libraries[call.library]) for call in calls)
-    products = [_product(call, library) for call, library in built if _multiplied(call, library)]
-    broken = any(p.path == "unknown" and p.library.blocking and p.threads == 1 for p in products)
-    if (broken or trace.observer != "traced") and (blocking := repairable(trace)):
-        found = repair(trace, b_first=blocking.b_first)
-        products = [_voted(call, trace.libraries[0], blocking) for call in found]
+    blocking, noisy = repairable(trace), trace.observer != "traced"
+    products: list[Product] = []
+    stray = Counter({Routine.BYPASS: int(np.sum(trace.events["routine"] == Routine.BYPASS))})
+    if not (noisy and blocking):
+        calls, stray = split_calls(trace.events)
+        built = ((call, trace.libraries[call.library]) for call in calls)
+        products = [_product(call, build) for call, build in built if _multiplied(call, build)]
+    if blocking and (noisy or any(p.path == "unknown" and p.threads == 1 for p in products)):
+        seen = sightings(trace, b_first=blocking.b_first)
+        products = [_sighted(call, trace.libraries[0], blocking) for call in seen]
         stray = Counter({Routine.BYPASS: stray[Routine.BYPASS]})
     not_covered = [*trace.not_covered, *_not_covered(products, stray)]
     return Reading(products, not_covered, trace.resolution_ns, stray.total())
@@ -159,37 +155,16 @@ def _shared_ranges(blocking: Blocking, shares: list[list[TimedPanel]]) -> tuple[
     return m, n, k
 
 
-def _voted(call: Repaired, library: Library, blocking: Blocking) -> Product:
-    """The counts that most panels show, widened by one where too few of them agree."""
-    product = Product(library, call.start, call.end, "unknown", scaled=call.scaled)
-    if not call.panels:
-        return _unpacked(product, call.bypass)
-    seen = [panel.counts for panel in call.panels]
-    usual = Panel(*(median_low(counts) for counts in zip(*seen, strict=True)))
-    if seen.count(usual) * 2 <= len(seen):
-        usual = Panel(usual.inner, max(panel.outer for panel in seen))
-    depth = max(1, round(sum(panel.inner for panel in seen) / usual.inner))
-    certain = depth == len(seen) and seen.count(usual) > max(1, depth / 2)
-    m, n, k = blocking.ranges([usual] * depth)
-    if not certain:
-        fewest = Panel(max(1, usual.inner - 1), max(0, min(p.outer for p in seen) - 1))
-        most = Panel(max(p.inner for p in seen) + 1, max(p.outer for p in seen) + 1)
-        shallow, deep = sorted((depth, len(seen)))
-        m, n, k = blocking.ranges_between([fewest] * shallow, [most] * deep)
-    timed = call.panels if set(seen) == {usual} else []
-    panels = (usual,) * depth
-    return replace(
-        product, path="blocked", m=m, n=n, k=k, panels=panels, certain=certain, timed=timed
-    )
+def _sighted(seen: Sighting, library: Library, blocking: Blocking) -> Product:
+    product = Product(library, seen.start, seen.end, "unknown", scaled=seen.scaled)
+    if seen.steps is None:
+        return _unpacked(product, seen.unpacked)
+    return counted(product, Counts.of(seen.steps), blocking)
 
 
-def _sighted(seen: Sighting, library: Library) -> Product:
-    product = Product(library, seen.start, seen.end, "unknown", certain=False, rough=True)
-    if not seen.panels or library.blocking is None:
-        return _unpacked(product, None if seen.panels else Routine.SMALL)
-    fewest, most = ([change(panel) for panel in seen.panels] for change in (fewer, more))
-    m, n, k = library.blocking.ranges_between(fewest, most)
-    return replace(product, path="blocked", m=m, n=n, k=k, panels=seen.panels)
+def counted(product: Product, counts: Counts, blocking: Blocking) -> Product:
+    m, n, k = counts.ranges(blocking)
+    return replace(product, path="blocked", m=m, n=n, k=k, panels=counts.likeliest, counts=counts)
 
 
 def _not_covered(products: list[Product], stray: Counter[Routine]) -> list[str]:

@@ -3,7 +3,7 @@
 import heapq
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from math import prod
+from math import exp, log, prod
 from typing import Any
 
 NODE_LIMIT = 1_500_000
@@ -41,6 +41,17 @@ class Options:
             if not node.parts:
                 left.setdefault(node.key, set()).update(node.values)
         return left
+
+    def total_cost(self) -> float:
+        """Costs are negative logarithms of likelihood. This is that of all candidates together."""
+        total: dict[Options, float] = {}
+        for node in self._reachable():
+            costs = [total[part] for part in node.parts]
+            if costs:
+                total[node] = cost_of_any(costs) if node.key == "either" else sum(costs)
+            else:
+                total[node] = node.cost - log(len(node.values))
+        return total[self]
 
     def cheapest(self, count: int) -> list[tuple[float, Picks]]:
         """The `count` candidates of least total cost. Only what they need is ever ranked."""
@@ -106,6 +117,17 @@ class OptionsBuilder:
         if len(kept) < len(parts):
             return None
         return self._new("both", prod(part.count for part in kept), kept)
+
+
+def cost_of_any(costs: Sequence[float]) -> float:
+    least = min(costs)
+    return least - log(sum(exp(least - cost) for cost in costs))
+
+
+def shares(costs: Sequence[float], mass: float = 1.0) -> list[float]:
+    """Divides a probability among candidates, by their costs."""
+    total = cost_of_any(costs)
+    return [mass * exp(total - cost) for cost in costs]
 
 
 def _unlinked(linked: Any) -> Iterator[Any]:

@@ -9,12 +9,15 @@ import sys
 from collections.abc import Iterator, Sequence
 from functools import cache
 from itertools import accumulate, product
+from math import prod
 from typing import NamedTuple
 
 from sidelight.gemm.network import Network, Node, Side, pooled, strided
 from sidelight.gemm.search.candidate_set import Options, OptionsBuilder, Picks
 from sidelight.gemm.search.possible_sizes import AnySize, PossibleSizes, output_layer
 from sidelight.gemm.search.priors import Priors
+
+_CACHED = ("body", "path", "taps", "link", "widths", "exits", "onward", "joined", "dense", "hidden")
 
 
 class Style(NamedTuple):
@@ -44,7 +47,7 @@ class Convnets:
         self._blank = isinstance(possible[0], AnySize)
         builder = OptionsBuilder()
         self._pick, self._either, self._both = builder.pick, builder.either, builder.both
-        for name in ("body", "taps", "link", "widths", "onward", "joined", "dense", "hidden"):
+        for name in _CACHED:
             setattr(self, f"_{name}", cache(getattr(self, f"_{name}")))
 
     def options(self, inputs: Sequence[tuple[int, ...]]) -> Options | None:
@@ -97,9 +100,10 @@ class Convnets:
     ) -> Iterator[Options | None]:
         for stride in self._strides(side):
             after = self._styled(style, "", pool * (at > 1), "stride" * (at > 0 and stride > 1))
-            if after and (taps := self._taps(at, channels, side, stride)):
-                rest = self._onward(at, at, strided(side, stride), after, 0)
-                yield self._both(self._pick((at, "block"), [Block("plain", pool)]), taps, rest)
+            for width in self._exits(at):
+                if after and (taps := self._taps(at, channels, side, stride, width)):
+                    rest = self._onward(at, at, strided(side, stride), after, 0, width)
+                    yield self._both(self._pick((at, "block"), [Block("plain", pool)]), taps, rest)
 
     def _residual(
         self, at: int, channels: int, side: Side, style: Style, pool: str
@@ -116,24 +120,25 @@ class Convnets:
             if not after or following > self._end or (stride > 1 and not order):
                 continue
             last, projection = first + span - 1, at if order == "before" else at + span
-            path = self._either(
-                self._path(
-                    first, channels, side, [stride if i == where else 1 for i in range(span)]
-                )
+            ways_down = [
+                tuple(stride if i == where else 1 for i in range(span))
                 for where in range(span if stride > 1 else 1)
-            )
-            if not path:
-                continue
-            block = self._pick((at, "block"), [Block("residual", pool, (span,), order)])
-            if not order:
-                if self._blank or (channels,) in self._widths(last):
-                    rest = self._body(following, channels, side, after)
-                    yield self._both(block, path, self._pick((last, "width"), [channels]), rest)
-            elif taps := self._taps(projection, channels, side, stride, 1):
-                # A shortcut is projected only when the block changes the tensor's shape.
-                other_than = channels if stride == 1 else 0
-                rest = self._onward(last, projection, strided(side, stride), after, other_than)
-                yield self._both(block, path, taps, rest)
+            ]
+            for width in self._exits(last, projection) if order else [channels]:
+                own = width if self._possible[last].whole else None
+                path = self._either(self._path(first, channels, side, s, own) for s in ways_down)
+                if not path:
+                    continue
+                block = self._pick((at, "block"), [Block("residual", pool, (span,), order)])
+                if not order:
+                    if self._blank or (channels,) in self._widths(last):
+                        rest = self._body(following, channels, side, after)
+                        yield self._both(block, path, self._width(last, [channels]), rest)
+                elif taps := self._taps(projection, channels, side, stride, width, 1):
+                    # A shortcut is projected only when the block changes the tensor's shape.
+                    other_than, inner = channels if stride == 1 else 0, strided(side, stride)
+                    rest = self._onward(last, projection, inner, after, other_than, width)
+                    yield self._both(block, path, taps, rest)
 
     def _branching(
         self, at: int, channels: int, side: Side, style: Style, pool: str
@@ -144,76 +149,98 @@ class Convnets:
                 starts = list(accumulate(depths, initial=at))
                 if not after or starts[-1] > self._end:
                     continue
-                paths = [
-                    self._path(start, channels, side, [1] * depth)
+                branches = [
+                    [
+                        ((start + depth - 1, width), path)
+                        for width in self._exits(start + depth - 1)
+                        if (path := self._path(start, channels, side, (1,) * depth, width))
+                    ]
                     for start, depth in zip(starts, depths, strict=False)
                 ]
-                if all(paths):
+                for chosen in product(*branches):
+                    ends, paths = zip(*chosen, strict=True)
                     block = self._pick((at, "block"), [Block("branch", pool, depths)])
-                    lasts = tuple(start - 1 for start in starts[1:])
-                    yield self._both(block, *paths, self._joined(lasts, 0, side, after))
+                    yield self._both(block, *paths, self._joined(ends, 0, side, after))
 
-    def _path(self, at: int, channels: int, side: Side, strides: list[int]) -> Options | None:
-        """Convolutions in a row, all but the number of filters of the last."""
-        parts = [self._taps(at, channels, side, strides[0])]
-        for step, stride in enumerate(strides[1:]):
-            side = strided(side, strides[step])
-            parts.append(parts[-1] and self._link(at + step, side, stride))
-        return self._both(*parts)
+    def _path(
+        self, at: int, channels: int, side: Side, strides: tuple[int, ...], end: int | None
+    ) -> Options | None:
+        """Convolutions in a row, all but the choice of the last one's filters, which are `end`."""
+        if len(strides) == 1:
+            return self._taps(at, channels, side, strides[0], end)
+        return self._either(
+            self._both(taps, self._link(at, width, strided(side, strides[0]), strides[1:], end))
+            for width in self._exits(at)
+            if (taps := self._taps(at, channels, side, strides[0], width))
+        )
 
     def _taps(
-        self, at: int, channels: int, side: Side, stride: int, only_size: int = 0
+        self, at: int, channels: int, side: Side, stride: int, width: int | None, only_size: int = 0
     ) -> Options | None:
-        height, width = strided(side, stride)
+        possible, places = self._possible[at], prod(strided(side, stride))
         sizes = [only_size] if only_size else sorted(self._priors.filter_sizes)
         if not self._widths(at):
             return None
+        n = width if possible.whole else None
         return self._either(
             self._pick((at, "filter"), [(size, stride)], misfit)
             for size in sizes
-            if (misfit := self._possible[at].misfit(height * width, None, channels * size**2))
-            is not None
+            if (misfit := possible.misfit(places, n, channels * size**2)) is not None
         )
 
-    def _link(self, at: int, side: Side, stride: int) -> Options | None:
+    def _link(
+        self, at: int, width: int | None, side: Side, strides: tuple[int, ...], end: int | None
+    ) -> Options | None:
         return self._either(
-            self._both(taps, self._pick((at, "width"), group))
-            for group in self._widths(at)
-            if (taps := self._taps(at + 1, group[0], side, stride))
+            self._both(rest, self._width(at, group))
+            for group in self._widths(at, width)
+            if (rest := self._path(at + 1, group[0], side, strides, end))
         )
 
-    def _widths(self, at: int) -> list[tuple[int, ...]]:
+    def _exits(self, *products: int) -> Sequence[int | None]:
+        """The filter counts to try one by one. None leaves them to a choice that all can share."""
+        if not any(self._possible[at].whole for at in products):
+            return [None]
+        return [group[0] for group in self._widths(products[0])]
+
+    def _width(self, at: int, counts: Sequence[int], twin: int | None = None) -> Options | None:
+        products = {at, at if twin is None else twin}
+        misfit = sum(self._possible[product].width_misfit(counts[0]) for product in products)
+        return self._pick((at, "width"), counts, misfit)
+
+    def _widths(self, at: int, only: int | None = None) -> list[tuple[int, ...]]:
         """The filter counts that a product allows, in groups that lead to the same options."""
-        public = self._outputs if at == self._end - 1 else None
+        public = only or (self._outputs if at == self._end - 1 else None)
         counts = [public] if public else self._priors.filter_counts
         if self._blank:
             return [tuple(counts)]
         return [(count,) for count in counts if self._possible[at].allows_n(count)]
 
     def _onward(
-        self, last: int, twin: int, side: Side, style: Style, other_than: int
+        self, last: int, twin: int, side: Side, style: Style, other_than: int, width: int | None
     ) -> Options | None:
         """The filters of product `last` and of its projection `twin`, and all that follows."""
         options = []
-        for group in self._widths(last):
+        for group in self._widths(last, width):
             if self._blank or group in self._widths(twin):
                 counts = [count for count in group if count != other_than]
                 rest = self._body(max(last, twin) + 1, group[0], side, style) if counts else None
-                options.append(rest and self._both(self._pick((last, "width"), counts), rest))
+                options.append(rest and self._both(self._width(last, counts, twin), rest))
         return self._either(options)
 
     def _joined(
-        self, lasts: tuple[int, ...], total: int, side: Side, style: Style
+        self, ends: tuple[tuple[int, int | None], ...], total: int, side: Side, style: Style
     ) -> Options | None:
         """The filters at the end of each branch, and all that follows their concatenation."""
         options = []
-        for group in self._widths(lasts[0]):
+        last = ends[0][0]
+        for group in self._widths(*ends[0]):
             channels = group[0] if self._blank else total + group[0]
-            if lasts[1:]:
-                rest = self._joined(lasts[1:], channels, side, style)
+            if ends[1:]:
+                rest = self._joined(ends[1:], channels, side, style)
             else:
-                rest = self._body(lasts[0] + 1, channels, side, style)
-            options.append(rest and self._both(self._pick((lasts[0], "width"), group), rest))
+                rest = self._body(last + 1, channels, side, style)
+            options.append(rest and self._both(self._width(last, group), rest))
         return self._either(options)
 
     def _head(self, at: int, channels: int, side: Side) -> Options | None:

@@ -10,9 +10,12 @@ from sidelight.gemm.search.layer_ranges import ProductBounds, surprise
 
 # Nanoseconds for each value read. A framework's real costs are fitted, but none is below what
 # a core needs to stream the values, or a missing operation would explain every gap for free.
-_LEAST_NS = {"pool": 0.1, "global_pool": 0.02, "add": 0.02, "concat": 0.02}
+_LEAST_NS = {"unfold": 0.15, "pool": 0.1, "global_pool": 0.02, "add": 0.02, "concat": 0.02}
+# A fit that may price these freely takes a pooling for a stride. So both are tied to copying a
+# convolution's input in order: a strided copy costs about this much more, a pooling at least.
+_STRIDED_COPIES, _POOL_COPIES = 4, 6
 _GAP_ERROR = 0.3
-_KINDS = ("call", "activation", "output", "unfold", "operations", *_LEAST_NS)
+_KINDS = ("call", "activation", "output", "operations", *_LEAST_NS)
 
 
 def gap_misfit(network: Network, bounds: Sequence[ProductBounds]) -> float:
@@ -26,9 +29,12 @@ def gap_misfit(network: Network, bounds: Sequence[ProductBounds]) -> float:
     ):
         row[:3] = 1, m0 * n0, m * n
         for op, values in steps:
-            unfold = op.startswith("unfold")
-            row[_KINDS.index("unfold" if unfold else op)] += m * k if unfold else values
-            row[_KINDS.index("operations")] += not unfold
+            if op.startswith("unfold"):
+                row[_KINDS.index("unfold")] += m * k * (1 if op.endswith("/1") else _STRIDED_COPIES)
+                continue
+            row[_KINDS.index(op)] += values
+            row[_KINDS.index("operations")] += 1
+            row[_KINDS.index("unfold")] += values * _POOL_COPIES * (op == "pool")
     gaps = np.array([max(bound.gap_ns, 1000) for bound in bounds[1:]])
     least = [_LEAST_NS.get(kind, 0.0) for kind in _KINDS]
     fit = lsq_linear(work / gaps[:, None], np.ones(len(gaps)), (least, np.inf), method="bvls")

@@ -1,13 +1,20 @@
 """From a trace alone to the architectures that could have made it."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from math import log, log2
+from math import exp, log, log2
 
 from sidelight.gemm.decode.products import Product, Reading, read_products
 from sidelight.gemm.network import Architecture, Network, Transformer
 from sidelight.gemm.search import convnets, transformers
-from sidelight.gemm.search.candidate_set import Options, OptionsBuilder, TooManyChoicesError
+from sidelight.gemm.search.candidate_set import (
+    Options,
+    OptionsBuilder,
+    TooManyChoicesError,
+    cost_of_any,
+    shares,
+)
 from sidelight.gemm.search.gaps import gap_misfit
 from sidelight.gemm.search.layer_ranges import ProductBounds, surprise
 from sidelight.gemm.search.passes import gather_bounds, split_passes
@@ -19,14 +26,16 @@ LAYER_LIMIT = 320
 """The most convolutional and fully connected layers that are searched."""
 PRODUCT_LIMIT = 200_000
 _RERANKED = 64
-_SLOWDOWNS = (0.82, 0.88, 0.94, 1.06, 1.13, 1.2, 1.28)
-_RETRIED_LIMIT = 100_000
+_SLOWDOWNS = (0.82, 0.88, 0.92, 0.96, 1.04, 1.08, 1.13, 1.2, 1.28)
+_RETRIED_LIMIT = 130_000
 
 
 @dataclass(frozen=True)
 class Candidate:
     architecture: Architecture
     misfit: float
+    probability: float
+    """That it is the true one, if that is among the candidates at all."""
 
 
 @dataclass(frozen=True)
@@ -108,28 +117,35 @@ def _search(
         note = "No architecture within the priors runs these products: see --priors and --input."
         return replace(seen, bounds=bounds, notes=[note])
 
-    best = []
-    for architecture, misfit in _likeliest(options, seen.bounds, priors, public, top):
+    costs, mass = _likeliest(options, seen.bounds, priors, public, max(top, _RERANKED))
+    for architecture in costs:
         if isinstance(architecture, Network):
-            misfit += gap_misfit(architecture, bounds)
-        best.append(Candidate(architecture, misfit))
-    best.sort(key=lambda candidate: candidate.misfit)
-    return replace(seen, after=options.count, best=best[:top], options=options)
+            costs[architecture] += gap_misfit(architecture, bounds)
+    ranked = map(Candidate, costs, costs.values(), shares(list(costs.values()), mass))
+    best = sorted(ranked, key=lambda candidate: candidate.misfit)[:top]
+    return replace(seen, after=options.count, best=best, options=options)
 
 
 def _likeliest(
-    options: Options, bounds: list[ProductBounds], priors: Priors, public: Public, top: int
-) -> list[tuple[Architecture, float]]:
-    """By kernel times. A run may be slower or faster than the calibration, so speeds are tried."""
-    count = max(top, _RERANKED)
-    costs = {found: cost for cost, found in listed(options, len(bounds), count)}
-    if bounds[0].macs_per_ns and options.order * len(_SLOWDOWNS) < _RETRIED_LIMIT:
-        for slowdown in _SLOWDOWNS:
-            slowed = candidates([bound.slowed(slowdown) for bound in bounds], priors, public)
-            for cost, found in listed(slowed, len(bounds), count) if slowed else ():
-                cost += surprise(log(slowdown) / 0.05)
-                costs[found] = min(cost, costs.get(found, cost))
-    return sorted(costs.items(), key=lambda entry: entry[1])[:count]
+    options: Options, bounds: list[ProductBounds], priors: Priors, public: Public, count: int
+) -> tuple[dict[Architecture, float], float]:
+    """Their costs by counts and kernel times, and their probability together.
+
+    A run may be slower or faster than the calibration, so the likelihood is summed over speeds.
+    """
+    retried = bounds[0].macs_per_ns and options.order * len(_SLOWDOWNS) < _RETRIED_LIMIT
+    by_speed: dict[Architecture, list[float]] = defaultdict(list)
+    totals = []
+    for slowdown in (1.0, *_SLOWDOWNS) if retried else (1.0,):
+        slowed = [bound.slowed(slowdown) for bound in bounds]
+        if own := options if slowdown == 1 else candidates(slowed, priors, public):
+            unusual = surprise(log(slowdown) / 0.05)
+            totals.append(own.total_cost() + unusual)
+            for cost, found in listed(own, len(bounds), count):
+                by_speed[found].append(cost + unusual)
+    costs = {found: cost_of_any(own) for found, own in by_speed.items()}
+    costs = {found: costs[found] for found in sorted(costs, key=costs.__getitem__)[:count]}
+    return costs, min(1.0, exp(cost_of_any(totals) - cost_of_any(list(costs.values()))))
 
 
 def _untimed(bounds: list[ProductBounds]) -> list[ProductBounds]:

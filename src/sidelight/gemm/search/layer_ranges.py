@@ -4,13 +4,14 @@ from bisect import bisect_left
 from copy import copy
 from dataclasses import dataclass, field
 from functools import cache, cached_property
-from math import log, log1p
+from math import ceil, hypot, inf, log, log1p
 
 import numpy as np
 
 from sidelight.gemm.blocking import first_and_last, store_overhead
 from sidelight.gemm.decode.products import Product
 from sidelight.gemm.network import blocks
+from sidelight.gemm.trace import COLUMN_DEPTHS
 
 # A kernel works on packed data in the cache, so its time follows its multiplications closely.
 # These allow for a calibration on a busy machine, and for a neighbour on the same core.
@@ -18,14 +19,23 @@ _FASTEST, _SLOWEST = 0.7, 2.2
 # How far the ratio of a last block's time to a whole block's may stray from that of their sizes.
 _BELOW, _ABOVE = 0.05, 0.09
 # The usual relative errors of the model. They only rank candidates, and rule none out.
-_TAIL_ERROR, _KERNEL_ERROR, _STRIP_ERROR, _ROUGH_ERROR = 0.02, 0.04, 0.15, 0.3
-_STREAMED_PER_NS = 4.0
-"""Values that a core reads from memory, which is what a thin unpacked product waits for."""
+_TAIL_ERROR, _KERNEL_ERROR, _ROUGH_ERROR = 0.02, 0.04, 0.3
+_HIT_TAIL_ERROR = 0.04
+_COLD_NS = 500
+_PROBED_SLOWDOWN = 1.3
+"""A whole call, with its packing and an observer's flushes, against its kernels alone."""
+_STREAMED = 0.6
+"""A thin unpacked product waits for memory, so it has this share of a packed one's speed."""
 
 
 def surprise(error: float) -> float:
     """The cost of an error, in units of the usual. It grows slowly, as outliers are common."""
     return log1p(error * error)
+
+
+def _slower(excess: float) -> float:
+    """The cost of a kernel's time, as a log ratio to that expected. Delays are the commoner."""
+    return 1.5 * surprise(excess / _KERNEL_ERROR / (1.4 if excess > 0 else 0.7))
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,19 +48,60 @@ class ProductBounds:
     """The shortest time seen between the product before and this one."""
     macs_per_ns: float
     """0 to leave timing out."""
-    blur_ns: int = 0
-    """How far the observer's clock may be out."""
     slowdown: float = 1.0
     """Of this run against the calibration. It changes the ranking, and rules nothing out."""
     _misfits: dict[tuple[int, int | None, int], float | None] = field(default_factory=dict)
+
+    @property
+    def whole(self) -> bool:
+        """Whether only m, n and k together can be judged, so that n may not be left as None."""
+        return bool(self.product.most_macs and self.macs_per_ns)
 
     def allows_n(self, n: int) -> bool:
         product, blocking = self.product, self.product.library.blocking
         if not product.n[0] <= n <= product.n[1]:
             return False
+        if product.counts:
+            return self.width_misfit(n) < inf
         if not (self._exact and blocking and blocking.nest == "openblas") or n > blocking.n_block:
             return True
         return blocking.strip_count(n) == product.panels[-1].inner
+
+    def width_misfit(self, n: int) -> float:
+        """What `misfit` leaves out when n is None."""
+        counts, blocking = self.product.counts, self.product.library.blocking
+        if counts is None or blocking is None or blocking.b_first:
+            return 0.0
+        return counts.cost(None, blocking.panels(1, n, 1)[0].inner, None)
+
+    def _count_misfit(self, m: int, n: int | None, k: int) -> float:
+        counts, blocking = self.product.counts, self.product.library.blocking
+        if counts is None or blocking is None:
+            return 0.0
+        panels = blocking.panels(m, n or self.product.n[0], k)
+        inner, outer = (round(sum(kind) / len(panels)) for kind in zip(*panels, strict=True))
+        if n is None and blocking.b_first:
+            return counts.cost(len(panels), None, None) if blocking.nest == "mkl-intel" else 0.0
+        misfit = counts.cost(len(panels), n and inner, outer)
+        if blocking.nest == "openblas" and len(counts.tails) >= 3:
+            rows, last_rows = first_and_last(m, blocking.m_block)
+            low, middle, high = self._tail_quartiles
+            error = hypot(_HIT_TAIL_ERROR, (high - low) / len(counts.tails) ** 0.5)
+            misfit += 2 * surprise((middle - last_rows / rows) / error)
+        speed = round(self.product.library.kernel_macs_per_ns, 2)
+        if blocking.nest == "openblas" and speed and (columns := n or sum(self.product.n) / 2) > 12:
+            usual_ns = _PROBED_SLOWDOWN * m * columns * k / speed
+            misfit += surprise(log(self._usual_span_ns / usual_ns) / _ROUGH_ERROR)
+        return misfit
+
+    @cached_property
+    def _usual_span_ns(self) -> float:
+        return float(max(1, np.median([repeat.end - repeat.start for repeat in self.repeats])))
+
+    @cached_property
+    def _tail_quartiles(self) -> list[float]:
+        tails = self.product.counts.tails if self.product.counts else [1.0]
+        return list(np.quantile(tails, [0.25, 0.5, 0.75]).tolist())
 
     def allows(self, m: int, n: int | None, k: int) -> bool:
         """Whether the loop counts allow this shape. An n of None is any n within one block."""
@@ -59,6 +110,8 @@ class ProductBounds:
             return False
         if n is not None and not self.allows_n(n):
             return False
+        if product.counts:
+            return self._count_misfit(m, n, k) < inf
         if product.path == "vector":
             return m == 1 or n == 1
         if product.most_macs:
@@ -89,18 +142,21 @@ class ProductBounds:
 
     @property
     def _exact(self) -> bool:
-        return self.product.certain and bool(self.product.panels)
+        return bool(self.product.panels) and not self.product.counts
 
     def _timing_misfit(self, m: int, n: int | None, k: int) -> float | None:
         product, blocking = self.product, self.product.library.blocking
+        if product.counts:
+            return self._count_misfit(m, n, k)
         if not self.macs_per_ns or product.path == "vector":
             return 0.0
         ideal_ns = m * (n or product.n[0]) * k / self.macs_per_ns / product.threads
         if ideal_ns * _FASTEST > self.span_ns + 1000:
             return None
         if product.path == "small":
-            usual_ns = 500 + max(ideal_ns, m * k / _STREAMED_PER_NS)
-            return surprise(log(self.span_ns / usual_ns) / _ROUGH_ERROR if n else 3.0)
+            streamed = _STREAMED * round(product.library.column_macs_per_ns, 2) or 4.0
+            usual_ns = 1200 + max(1.4 * ideal_ns, m * k / streamed)
+            return 2 * surprise(log(self.span_ns / usual_ns) / _ROUGH_ERROR) if n else 0.0
         if self._cells is None or blocking is None:
             return 0.0
         if blocking.nest != "openblas":
@@ -121,19 +177,29 @@ class ProductBounds:
                 misfit += surprise((middle - ratio) / _TAIL_ERROR)
         if self._strip_ns:
             unit_ns = len(blocking.strips) / self.macs_per_ns
-            usual_ns = (rows + 4) * (depth + 8) * unit_ns + self.blur_ns
-            fastest_ns = _FASTEST * rows * depth * unit_ns - self.blur_ns
+            usual_ns = (rows + 4) * (depth + 8) * unit_ns
+            fastest_ns = _FASTEST * rows * depth * unit_ns
             slowest_ns = _SLOWEST * (usual_ns + 8 * depth * unit_ns) + 100
             if not fastest_ns <= self._strip_ns <= slowest_ns:
                 return None
-            misfit += 0.0 if n else surprise(log(self._strip_ns / usual_ns) / _STRIP_ERROR)
+            expected_ns = (blocks(ceil(rows), 8) * 8 * (depth + 4) * unit_ns + 40) * self.slowdown
+            misfit += 0.0 if n else _slower(log(self._strip_ns / expected_ns) - 0.02)
         return misfit
 
     def _kernel_misfit(self, m: int, n: int, k: int) -> float:
+        library = self.product.library
         usual_ns = m * n * k * store_overhead(k) / self.macs_per_ns
-        if n == 1 and (speed := round(self.product.library.column_macs_per_ns, 2)):
+        if n == 1 and (speed := round(library.column_macs_per_ns, 2)):
             usual_ns = m * k * store_overhead(k) / speed
-        return surprise(log(self.kernel_ns / usual_ns / self.slowdown) / _KERNEL_ERROR)
+        if n == 1 and library.column_ns and library.blocking and self._cells is not None:
+            # Each row's sum is one chain of additions, and a processor overlaps short chains.
+            rows = first_and_last(m, library.blocking.m_block)[1]
+            depth = first_and_last(k, library.blocking.k_block)[1]
+            tried = COLUMN_DEPTHS[: len(library.column_ns)]
+            usual_ns = rows * depth * float(np.interp(depth, tried, library.column_ns))
+            usual_ns += _COLD_NS * (self._cells[0].size == 1) + 1
+            return _slower(log(self._last_ns / usual_ns / self.slowdown))
+        return _slower(log(self.kernel_ns / usual_ns / self.slowdown))
 
     @cached_property
     def span_ns(self) -> float:
@@ -146,6 +212,13 @@ class ProductBounds:
             return self.span_ns
         fastest = np.fmin.reduce(self._cells)
         return max(1.0, float(np.nanmean(fastest)) * fastest.size)
+
+    @cached_property
+    def _last_ns(self) -> float:
+        """A call on one of the last two blocks of m and of k. A product's first call runs cold."""
+        assert self._cells is not None
+        fastest = self._cells[:, -2:, -2:].min(axis=(0, 1))
+        return max(1.0, float(fastest.mean() if self._cells[0].size > 2 else fastest[-1]))
 
     @cached_property
     def _cells(self) -> np.ndarray | None:
@@ -174,9 +247,15 @@ class ProductBounds:
 
     @cached_property
     def m_tail(self) -> tuple[float, float, float] | None:
-        if self._cells is None or self.product.panels[0].outer < 3:
+        if self._cells is None:
             return None
-        outer = self._cells[:, :, self.product.panels[0].inner :]
+        inner, further = self.product.panels[0]
+        # A single strip is as wide as a further block, so the first block can be compared too.
+        outer = self._cells[:, :, inner:]
+        if inner == 1 and further == 2 and self._cells.shape[1] > 1:
+            outer = self._cells[:, 1:]
+        if outer.shape[2] < 3:
+            return None
         return _spread(outer[:, :, -2:].mean(axis=2) / _low_median(outer[:, :, :-2]))
 
     @cached_property

@@ -1,22 +1,25 @@
-"""Divides products into forward passes, and lets the passes vote on each product."""
+"""Divides products into forward passes, and pools what the passes show of each product."""
 
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Hashable
 from dataclasses import replace
+from itertools import pairwise
+from itertools import product as grid
 from statistics import median_low
 
 import numpy as np
 
 from sidelight.errors import SidelightError
-from sidelight.gemm.blocking import Panel, hull
-from sidelight.gemm.decode.cache_hits import fewer, more
-from sidelight.gemm.decode.products import Product
+from sidelight.gemm.blocking import hull
+from sidelight.gemm.decode.counts import Counts
+from sidelight.gemm.decode.products import Product, counted
 from sidelight.gemm.search.layer_ranges import ProductBounds
 
 _ALIGNED_LIMIT = 400
 """Aligning takes quadratic time, so longer passes vote only if they have the usual length."""
 _COMPARED_LIMIT = 24
+_MOST_JOINED = 3
 
 
 def split_passes(
@@ -48,78 +51,102 @@ def gather_bounds(passes: list[list[Product]], *, blur_ns: int = 0) -> list[Prod
     for sightings in _aligned([products for products in passes if products]):
         seen = [product for product, _ in sightings]
         product = _voted(seen)
-        agreeing = [other for other in seen if other.signature == product.signature]
+        agreeing = [p for p in seen if p.signature == product.signature] or seen
         # An interruption only ever lengthens a gap, but a missed event can shorten one.
         gap_ns = (median_low if blur_ns else min)([gap_ns for _, gap_ns in sightings])
         speed = round(product.library.kernel_macs_per_ns, 2)  # a file may hold 1e-320
-        bounds.append(ProductBounds(product, agreeing, max(gap_ns, 0), speed, blur_ns))
+        bounds.append(
+            ProductBounds(product, agreeing, max(gap_ns, 0), speed * (not product.counts))
+        )
     return bounds
 
 
 def _aligned(passes: list[list[Product]]) -> list[list[tuple[Product, int]]]:
-    """For each product of the most typical pass, its sightings in all, with the gap before each."""
-    lengths = Counter(len(products) for products in passes)
+    """For each product of a typical pass, its sightings in all, with the gap before each."""
+    timed = [
+        list(zip(own, [0, *(b.start - a.end for a, b in pairwise(own))], strict=True))
+        for own in passes
+    ]
+    lengths = Counter(map(len, passes))
     usual, votes = lengths.most_common(1)[0]
-    typical = next(products for products in passes if len(products) == usual)
-    if votes * 2 <= len(passes) and max(lengths) <= _ALIGNED_LIMIT:
-        sample = passes[-_COMPARED_LIMIT:]
-        typical = max(sample, key=lambda own: sum(_matched(own, other)[0] for other in sample))
-    sightings: list[list[tuple[Product, int]]] = [[] for _ in typical]
-    for products in passes:
-        if len(products) == len(typical) and (votes * 2 > len(passes) or usual > _ALIGNED_LIMIT):
-            pairs = [(at, at) for at in range(len(products))]
-        elif max(len(products), len(typical)) <= _ALIGNED_LIMIT:
-            pairs = _matched(typical, products)[1]
-        else:
-            continue
-        for place, at in pairs:
-            gap_ns = products[at].start - products[at - 1].end if at else 0
-            sightings[place].append((products[at], gap_ns))
-    # What few passes share is a false hit in the typical one.
-    usual_count = median_low(map(len, sightings))
-    return [seen for seen in sightings if len(seen) * 3 > usual_count]
+    exact = votes * 2 > len(passes) and not any(p.counts for own in passes for p in own)
+    if exact or usual > _ALIGNED_LIMIT:
+        return [
+            list(seen) for seen in zip(*(own for own in timed if len(own) == usual), strict=True)
+        ]
+    timed = [own for own in timed if len(own) <= 2 * _ALIGNED_LIMIT]
+    ends = [np.cumsum([(0, 0, 0), *(_work(p) for p, _ in own)], axis=0) for own in timed]
+    sample = sorted(ends[-_COMPARED_LIMIT:], key=lambda own: abs(len(own) - 1 - usual))
+    typical = max(sample[:4], key=lambda own: sum(_line_up(own, other)[0] for other in sample))
+    places = [_line_up(typical, own)[1] for own in ends]
+    shared = Counter(at for own in places for at in own)
+    # The typical pass may itself have missed, split or invented a product. So between two cuts
+    # that most passes share, the number of products is the one that most passes saw there.
+    anchors = sorted(at for at, count in shared.items() if count * 2 > len(places))
+    sightings: list[list[tuple[Product, int]]] = []
+    for left, right in pairwise(anchors):
+        pairs = zip(timed, places, strict=True)
+        spans = [own[at[left] : at[right]] for own, at in pairs if left in at and right in at]
+        count = Counter(map(len, spans)).most_common(1)[0][0]
+        sightings += map(list, zip(*(span for span in spans if len(span) == count), strict=True))
+    return sightings
 
 
-def _matched(ours: list[Product], theirs: list[Product]) -> tuple[float, list[tuple[int, int]]]:
-    return line_up(*([[sum(p.m), sum(p.n), sum(p.k)] for p in own] for own in (ours, theirs)))
+def _work(product: Product) -> tuple[float, float, float]:
+    """What adds up, however a product is split: strips, blocks, and calls that ran no loops."""
+    if product.counts:
+        return product.counts.strips.seen, product.counts.blocks.seen, 0
+    inner, outer = (sum(panel[kind] for panel in product.panels) for kind in range(2))
+    return inner, outer, 4 * (not product.panels)
 
 
-def line_up(ours: list[list[int]], theirs: list[list[int]]) -> tuple[float, list[tuple[int, int]]]:
-    """The best pairing in order of two lists of shapes, by how alike they are, and its score."""
-    a, b = np.log(ours), np.log(theirs)
-    alike = np.exp(-2 * np.abs(a[:, None] - b).sum(axis=2)) + 0.01
-    best = np.zeros((len(a) + 1, len(b) + 1))
-    for i, row in enumerate(alike):
-        best[i + 1, 1:] = np.maximum.accumulate(np.maximum(best[i, 1:], best[i, :-1] + row))
-    pairs, i, j = [], len(a), len(b)
-    while i and j:
-        if best[i, j] == best[i - 1, j - 1] + alike[i - 1, j - 1]:
-            pairs.append((i := i - 1, j := j - 1))
-        elif best[i, j] == best[i - 1, j]:
-            i -= 1
-        else:
-            j -= 1
-    # A product that no other pass shares counts against its own.
-    return best[-1, -1] - 0.2 * len(a), pairs
+def _line_up(ours: np.ndarray, theirs: np.ndarray) -> tuple[float, dict[int, int]]:
+    """Pairs the cuts between products of two passes, given the work done before each cut.
+
+    From one pair to the next, each pass may have up to `_MOST_JOINED` products, or none.
+    """
+    moves = [move for move in grid(range(_MOST_JOINED + 1), repeat=2) if any(move)]
+    best = np.full((len(ours) + _MOST_JOINED, len(theirs) + _MOST_JOINED), -np.inf)
+    gains = np.empty((len(moves), len(ours), len(theirs)))
+    for gain, (a, b) in zip(gains, moves, strict=True):
+        own = (ours - np.roll(ours, a, axis=0))[:, None]
+        other = theirs - np.roll(theirs, b, axis=0)
+        errors = np.abs(own - other).sum(axis=2) / (3 + 0.03 * np.abs(own + other).sum(axis=2))
+        gain[:] = np.maximum(2 - errors**2, -2) * bool(a and b) - 0.7 * (abs(a - 1) + abs(b - 1))
+    chosen, pad = np.zeros(gains.shape[1:], int), _MOST_JOINED
+    down = [at for at, (a, _) in enumerate(moves) if a]
+    skipped = 1.4 * np.arange(len(theirs))
+    for i in range(len(ours)):
+        options = np.array(
+            [best[pad + i - moves[at][0], pad - moves[at][1] :][: len(theirs)] for at in down]
+        )
+        options += gains[down, i]
+        reached = options.max(axis=0)
+        reached[0] = reached[0] if i else 0
+        best[pad + i, pad:] = np.maximum.accumulate(reached + skipped) - skipped
+        chosen[i] = np.where(
+            best[pad + i, pad:] > reached + 1e-9, 0, np.take(down, options.argmax(0))
+        )
+    i, j = len(ours) - 1, len(theirs) - 1
+    pairs = {i: j}
+    while i:
+        a, b = moves[chosen[i, j]]
+        if gains[chosen[i, j], i, j] > -1 and a and b:
+            pairs.setdefault(i, j)
+            pairs[i - a] = j - b
+        i, j = i - a, j - b
+    return float(best[-1, -1]), pairs | {0: 0}
 
 
 def _voted(seen: list[Product]) -> Product:
-    """The loops that most passes show. Where they disagree, ranges that hold most of them."""
+    """The loops that the passes make likeliest. If exact ones disagree, ranges that hold all."""
     path = Counter(product.path for product in seen).most_common(1)[0][0]
     seen = [product for product in seen if product.path == path]
     signature, votes = Counter(product.signature for product in seen).most_common(1)[0]
     product = next(product for product in seen if product.signature == signature)
-    blocking = product.library.blocking
-    if votes == len(seen) and (product.certain or votes == 1):
+    if product.counts and (blocking := product.library.blocking):
+        return counted(product, Counts.pooled([p.counts for p in seen if p.counts]), blocking)
+    if votes == len(seen) or votes * 2 > len(seen) > 2:
         return product
-    if len(seen) < 3 or not blocking or any(len(set(p.panels)) != 1 for p in seen):
-        m, n, k = (hull([getattr(p, axis) for p in seen]) for axis in "mnk")
-        widened = replace(product, m=m, n=n, k=k, certain=False)
-        return product if votes * 2 > len(seen) > 2 else widened
-    counts = np.sort([(*p.panels[0], len(p.panels)) for p in seen], axis=0).tolist()
-    edge = len(seen) // 4
-    fewest, most = ([Panel(i, o)] * depth for i, o, depth in (counts[edge], counts[-1 - edge]))
-    if product.rough:
-        fewest, most = [fewer(fewest[0])] * len(fewest), [more(most[0])] * len(most)
-    m, n, k = blocking.ranges_between(fewest, most)
-    return replace(product, m=m, n=n, k=k, certain=fewest == most == list(product.panels))
+    m, n, k = (hull([getattr(p, axis) for p in seen]) for axis in "mnk")
+    return replace(product, m=m, n=n, k=k, panels=(), timed=[])

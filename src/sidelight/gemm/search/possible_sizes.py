@@ -10,8 +10,13 @@ from sidelight.gemm.search.layer_ranges import ProductBounds
 class AnySize:
     """An observer who knows only that there is a product."""
 
+    whole = False
+
     def allows_n(self, n: int) -> bool:
         return True
+
+    def width_misfit(self, n: int) -> float:
+        return 0.0
 
     def misfit(self, m: int, n: int | None, k: int) -> float | None:
         return 0.0
@@ -27,8 +32,15 @@ class OneShape:
     shape: Shape
     bound: ProductBounds
 
+    @property
+    def whole(self) -> bool:
+        return self.bound.whole
+
     def allows_n(self, n: int) -> bool:
         return n == self.shape[1] and self.bound.allows_n(n)
+
+    def width_misfit(self, n: int) -> float:
+        return self.bound.width_misfit(n)
 
     def misfit(self, m: int, n: int | None, k: int) -> float | None:
         same = (m, n or self.shape[1], k) == self.shape

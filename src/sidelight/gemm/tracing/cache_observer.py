@@ -3,7 +3,6 @@
 import os
 import time
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -49,10 +48,8 @@ def watch_command(command: Sequence[str]) -> Trace:
             f'the cache observer saw no float32 products of "{command[0]}" in '
             f"{len(hits.lines):,} hits. In calibration, {calibration}"
         )
-    # Probing slows the routines and blurs their times, so only the loop counts are trusted.
-    library = replace(calibrate(build), kernel_macs_per_ns=0.0, column_macs_per_ns=0.0)
     not_covered = [*uncovered(log), "float64 and matrix-vector products are not watched"]
-    return Trace(events, [library], not_covered, passes, MEASURED, ROUND_NS)
+    return Trace(events, [calibrate(build)], not_covered, passes, MEASURED, ROUND_NS)
 
 
 def events_of(times_ns: NDArray[np.int64], routines: NDArray[np.int64]) -> Events:

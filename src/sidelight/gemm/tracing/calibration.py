@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache
+from itertools import cycle
 from math import prod
 
 import numpy as np
@@ -10,7 +11,7 @@ from sidelight.errors import SidelightError
 from sidelight.gemm.blocking import STRIP_LIMIT, Blocking, store_overhead
 from sidelight.gemm.decode.calls import Call, TimedPanel, read_panels, split_calls
 from sidelight.gemm.network import Shape, blocks
-from sidelight.gemm.trace import PACK_B, Library, Routine
+from sidelight.gemm.trace import COLUMN_DEPTHS, PACK_B, Library, Routine
 from sidelight.gemm.tracing.child import run_child
 from sidelight.gemm.tracing.event_log import Build
 
@@ -28,7 +29,8 @@ _MKL_PROBES: list[Shape] = [(300_000, 12, 4), (12, 300_000, 4), (12, 12, 100_000
 _INTEL_PROBES: list[Shape] = [(30_000, 400, 100), (400, 30_000, 100), (400, 400, 30_000)]
 _SQUARE: Shape = (384, 192, 256)
 _COLUMN: Shape = (1536, 1, 1024)
-_REPEATS = 150  # long enough to catch a moment when no neighbour shares the core
+_COLUMNS: list[Shape] = [(2240 * blocks(500, depth), 1, depth) for depth in COLUMN_DEPTHS]
+_TURNS = 50  # long enough to catch a moment when no neighbour shares the core
 _AROUND_SMALL: list[Shape] = [(100, 100, 100), (100, 100, 101)]
 
 
@@ -50,7 +52,8 @@ def _calibrated(
     openblas = build.name == "OpenBLAS"
     drawn = np.random.default_rng(0).integers(110, 1100, (12, 3)).tolist()
     held_out: list[Shape] = [(m, n, k) for m, n, k in drawn]
-    shapes = [*probes, *held_out, *_AROUND_SMALL, *[_SQUARE, _COLUMN] * _REPEATS]
+    turn = [*[_SQUARE, _COLUMN] * 3, *_COLUMNS * openblas]
+    shapes = [*probes, *held_out, *_AROUND_SMALL, *turn * _TURNS]
     unknown = Library(build.name, build.core, build.precision)
     try:
         _, log = run_child(
@@ -66,11 +69,15 @@ def _calibrated(
 
     counted = len(probes) + len(held_out)
     below, above, *timed = calls[counted:]
+    square, column, *columns = (
+        [call for call, own in zip(timed, cycle(turn)) if own == shape]
+        for shape in dict.fromkeys(turn)
+    )
     packed = [
         at for at in range(counted) if at < len(probes) or not _ran(Routine.DIRECT, calls[at])
     ]
     shapes, calls = [shapes[at] for at in packed], [calls[at] for at in packed]
-    speeds = _speed(_SQUARE, timed[0::2]), _speed(_COLUMN, timed[1::2])
+    speeds = _speed(_SQUARE, square), _speed(_COLUMN, column)
     small = [_ran(Routine.SMALL, call) for call in (below, above)]
     small_macs = prod(_AROUND_SMALL[0]) if openblas and small == [True, False] else 0
     packing = [event[0] for event in _events(calls[-1]) if event[0] != Routine.BETA]
@@ -80,7 +87,14 @@ def _calibrated(
     blocking = fit(loops, b_first) if testable else None
     if blocking and not _predicts(blocking, shapes, loops):
         blocking = None
-    return Library(build.name, build.core, build.precision, blocking, *speeds, small_macs)
+    column_ns = tuple(
+        _column_ns(blocking.m_block * depth, repeats)
+        for depth, repeats in zip(COLUMN_DEPTHS, columns, strict=False)
+        if blocking and depth <= blocking.k_block
+    )
+    return Library(
+        build.name, build.core, build.precision, blocking, *speeds, small_macs, column_ns
+    )
 
 
 def _predicts(blocking: Blocking, shapes: list[Shape], loops: Loops) -> bool:
@@ -104,6 +118,15 @@ def _speed(shape: Shape, repeats: list[Call]) -> float:
     ]
     kernel_ns = sum(map(min, zip(*durations, strict=False)))
     return round(prod(shape) * store_overhead(shape[2]) / kernel_ns, 2) if kernel_ns else 0.0
+
+
+def _column_ns(macs: int, repeats: list[Call]) -> float:
+    """For each multiplication, in the fastest kernel call on a whole block."""
+    whole = [
+        [end - start for routine, start, end in _events(call) if routine == Routine.KERNEL][:-2]
+        for call in repeats
+    ]
+    return round(min((ns for own in whole for ns in own), default=0) / macs, 5)
 
 
 def _block_size(size: int, count: int) -> int:

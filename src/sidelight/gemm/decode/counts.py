@@ -1,0 +1,204 @@
+"""How likely each number of panels, strips and blocks is, given a call's steps in many passes.
+
+Costs are negative natural logarithms of likelihood, less that of the best value.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from math import ceil, hypot, inf, log1p, sqrt
+from statistics import median
+
+import numpy as np
+
+from sidelight.gemm.blocking import Blocking, Panel, Range
+from sidelight.gemm.decode.steps import Steps
+
+RULED_OUT = 10.0
+"""Counts that cost more than this are not searched."""
+_TAILS = 8  # the degrees of freedom of a count's error
+_INDEPENDENT_PASSES = 5  # errors repeat from pass to pass, so more than this add no certainty
+_PASS_COST = 4.0  # beyond this, one pass's objection to a depth counts for less and less
+_DRIFT = np.arange(-16, 17)
+_TRIED_DEPTHS, _DEEPEST = 64, 1000
+
+
+@dataclass(frozen=True)
+class Total:
+    """The steps of one kind in a whole call."""
+
+    seen: float
+    error: float
+    panel_error: float
+    """What every panel's count may be out by alike."""
+
+    def cost(self, count: float, depth: int) -> float:
+        error = (self.seen - count) / hypot(self.error, depth * self.panel_error)
+        return (_TAILS + 1) / 2 * log1p(error * error / _TAILS)
+
+    def near(self, depth: int, least: int) -> dict[int, float]:
+        """The cost of each count for one panel that is not ruled out."""
+        middle, reach = self.seen / depth, 9 * hypot(self.error / depth, self.panel_error)
+        counts = range(max(least, int(middle - reach)), ceil(middle + reach) + 2)
+        return {count: self.cost(count * depth, depth) for count in counts}
+
+
+@dataclass(frozen=True, eq=False)
+class Counts:
+    strips: Total
+    blocks: Total
+    depths: dict[int, float]
+    """The cost of each number of panels, by where they seem to open."""
+    missed: float
+    tails: list[float]
+    """For each panel, the time of one of its last two blocks against that of a whole block."""
+
+    @staticmethod
+    def of(steps: Steps) -> "Counts":
+        totals = (float(np.sum(steps.block == block)) for block in (False, True))
+        strips, blocks = ((total, 0.2 + 0.7 * sqrt(steps.missed * total)) for total in totals)
+        return _counts(strips, blocks, _depth_costs(steps), steps.missed, _tails(steps))
+
+    @staticmethod
+    def pooled(passes: Sequence["Counts"]) -> "Counts":
+        if len(passes) == 1:
+            return passes[0]
+        weight = min(1.0, _INDEPENDENT_PASSES / len(passes))
+        tried = sorted({depth for own in passes for depth in own.depths})
+        worst = [max(_PASS_COST, *own.depths.values()) for own in passes]
+        costs = [[p.depths.get(d, w) for d in tried] for p, w in zip(passes, worst, strict=True)]
+        summed = weight * _PASS_COST * np.log1p(np.array(costs) / _PASS_COST).sum(axis=0)
+        depths = dict(zip(tried, summed.tolist(), strict=True))
+        return _counts(
+            _middle([own.strips for own in passes]),
+            _middle([own.blocks for own in passes]),
+            depths,
+            median(own.missed for own in passes),
+            [ratio for own in passes for ratio in own.tails],
+        )
+
+    @cached_property
+    def _tables(self) -> dict[int, tuple[float, dict[int, float], dict[int, float]]]:
+        """For each depth not ruled out: its cost at best, and what each count adds to that."""
+        tables = {}
+        for depth, cost in self.depths.items():
+            if cost <= 3 * RULED_OUT:
+                inner, outer = self.strips.near(depth, 1), self.blocks.near(depth, 0)
+                tables[depth] = cost + min(inner.values()) + min(outer.values()), inner, outer
+        best = min(cost for cost, _, _ in tables.values())
+        return {
+            depth: (cost - best, _relative(inner), _relative(outer))
+            for depth, (cost, inner, outer) in tables.items()
+            if cost - best <= RULED_OUT
+        }
+
+    def cost(self, depth: int | None, inner: int | None, outer: int | None) -> float:
+        """What is None is taken at its likeliest. Infinite for counts that are ruled out."""
+        costs = (
+            cost
+            + (0.0 if inner is None else inners.get(inner, inf))
+            + (0.0 if outer is None else outers.get(outer, inf))
+            for tried, (cost, inners, outers) in self._tables.items()
+            if depth in (None, tried)
+        )
+        return min((cost for cost in costs if cost <= RULED_OUT), default=inf)
+
+    @property
+    def likeliest(self) -> tuple[Panel, ...]:
+        depth, (_, *counts) = min(self._tables.items(), key=lambda entry: entry[1][0])
+        return (Panel(*(min(costs, key=costs.__getitem__) for costs in counts)),) * depth
+
+    def ranges(self, blocking: Blocking) -> tuple[Range, Range, Range]:
+        """Ranges that hold every product whose counts are not ruled out."""
+        inner, outer = (
+            [
+                count
+                for cost, *counts in self._tables.values()
+                for count, more in counts[kind].items()
+                if cost + more <= RULED_OUT
+            ]
+            for kind in range(2)
+        )
+        fewest, most = ([Panel(end(inner), end(outer))] * end(self._tables) for end in (min, max))
+        return blocking.ranges_between(fewest, most)
+
+
+def _counts(
+    strips: tuple[float, float],
+    blocks: tuple[float, float],
+    depths: dict[int, float],
+    missed: float,
+    tails: list[float],
+) -> Counts:
+    """Speculation adds or hides a step at a panel's end, the more so where more hits are missed."""
+    totals = (
+        Total(seen, hypot(error, 0.1 * missed * seen), min(most, 0.05 + 3 * missed))
+        for (seen, error), most in ((strips, 0.45), (blocks, 0.25))
+    )
+    return Counts(next(totals), next(totals), _relative(depths), missed, tails)
+
+
+def _relative(costs: dict[int, float]) -> dict[int, float]:
+    best = min(costs.values())
+    return {count: cost - best for count, cost in costs.items()}
+
+
+def _middle(totals: list[Total]) -> tuple[float, float]:
+    """The median, and its standard error."""
+    middle = median(total.seen for total in totals)
+    spread = 1.48 * median(abs(total.seen - middle) for total in totals)
+    if len(totals) < 5:
+        spread = max(spread, median(total.error for total in totals))
+    return middle, 1.25 * spread / sqrt(len(totals))
+
+
+def _opening_odds(steps: Steps) -> np.ndarray:
+    """For each step, how much likelier what was seen of it is if it opens a panel."""
+    strip, missed = ~steps.block, min(0.3, 0.01 + steps.missed)
+    after_block = strip & np.append(False, steps.block[:-1])
+    if steps.block[-2:].any() and steps.block.sum() >= 2:
+        return np.where(after_block, 2 / missed, np.where(strip, missed / 2, missed))
+    false = np.clip(steps.opens[strip].mean(), 0.01, 0.5)
+    odds = np.where(steps.opens, (1 - missed) / false, missed / (1 - false))
+    return np.where(after_block, 2 / missed, np.where(strip, odds, np.minimum(odds, 1)))
+
+
+def _depth_costs(steps: Steps) -> dict[int, float]:
+    """Panels are equally long, but for miscounted steps, by which their openings drift.
+
+    The forward algorithm sums over every such drift, for all depths at once.
+    """
+    odds, total = _opening_odds(steps), len(steps.block)
+    marks = 1 + int(np.sum(odds[1:] > 1))
+    if marks > _DEEPEST:
+        return {marks: 0.0}
+    shallow = np.arange(1, min(2 * marks + 4, _TRIED_DEPTHS) + 1)
+    around = np.linspace(0.7 * marks, 1.4 * marks, _TRIED_DEPTHS).astype(int)
+    depths = np.union1d(shallow, around if odds.max() > 4 else [1])
+    depths = depths[(depths >= 1) & (depths <= total)]
+    lengths = total / depths
+    spread = np.minimum(0.35 + 0.6 * np.sqrt(steps.missed * lengths), lengths / 4)
+    moves = (_DRIFT[:, None] - _DRIFT) / spread[:, None, None]
+    moves = (1 + moves**2 / 4) ** -2.5
+    # The second row sees no evidence, and so gives the chance of the drifts alone.
+    chances = np.tile((_DRIFT == 0).astype(float), (len(depths), 2, 1))
+    padded, logs = np.pad(odds, len(_DRIFT)), np.zeros((len(depths), 2))
+    for panel in range(1, depths[-1]):
+        deep = slice(int(np.searchsorted(depths, panel, "right")), None)
+        places = np.rint(panel * lengths[deep]).astype(int)[:, None] + _DRIFT + len(_DRIFT)
+        moved = chances[deep] @ moves[deep]
+        moved[:, 0] *= padded[places]
+        sums = moved.sum(axis=2)
+        chances[deep], logs[deep] = moved / sums[..., None], logs[deep] + np.log(sums)
+    logs += np.log((chances @ moves)[..., len(_DRIFT) // 2])
+    return _relative(dict(zip(depths.tolist(), (logs[:, 1] - logs[:, 0]).tolist(), strict=True)))
+
+
+def _tails(steps: Steps) -> list[float]:
+    edges = np.flatnonzero(np.diff(steps.block, prepend=False, append=False)).reshape(-1, 2)
+    return [
+        float(waits[-1] / max(1, np.median(waits[-7:-2])))
+        for first, end in edges
+        if end - first >= 4 and steps.timed[end - 2 : end].all()
+        for waits in [np.diff(steps.times[first:end])]
+    ]

@@ -1,0 +1,109 @@
+"""The steps of one call's loops, from hits of which some are missed, doubled or false.
+
+A step packs and then multiplies, so either hit can stand for it. Strips come in an even, quick
+beat, and each further block takes about as long as all the strips of its panel.
+"""
+
+from bisect import bisect_right
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import dropwhile
+
+import numpy as np
+from numpy.typing import NDArray
+
+_Flags = NDArray[np.bool_]
+_BLOCK, _STRIP, _KERNEL = range(3)
+_LONG_BEATS = 2.2
+_ECHO_PROBES = 1.7
+"""A line that is hit once is often hit again in the next round of probes."""
+
+
+@dataclass(frozen=True)
+class Steps:
+    times: NDArray[np.int64]
+    """When each step's kernel began, or else its packing."""
+    block: _Flags
+    """Whether it multiplied a further block. The others multiplied strips."""
+    opens: _Flags
+    """Whether the routine that packs a block was seen in it, as it is when a panel opens."""
+    timed: _Flags
+    """Whether its kernel was seen."""
+    missed: float
+    """The share of steps that lack a hit."""
+
+
+def read_steps(blocks: list[int], strips: list[int], kernels: list[int], blur_ns: int) -> Steps:
+    """From when each routine was seen: the two that pack, and the kernel."""
+    echo_ns = _ECHO_PROBES * blur_ns
+    distinct = _thinned(kernels, lambda *_: echo_ns)
+    beat_ns = _beat(strips, distinct, echo_ns)
+
+    def among_strips(time: float) -> bool:
+        at = bisect_right(strips, time)
+        return at > 0 and time - strips[at - 1] <= 2 * beat_ns
+
+    apart = np.diff([time for time in distinct if not among_strips(time)])
+    block_ns = max(echo_ns, 0.4 * float(np.median(apart)) if len(apart) >= 4 else 0)
+    # The last strips of a panel are a third as wide. A very quick beat leaves no room for echoes.
+    strip_ns = max(0.25 * beat_ns, 0 if 0 < beat_ns <= 2 * echo_ns else echo_ns)
+
+    def least_ns(last: float, time: float) -> float:
+        return strip_ns if among_strips(last) or among_strips(time) else block_ns
+
+    lines = _thinned(blocks, least_ns), _thinned(strips, lambda *_: strip_ns)
+    seen = _paired([*lines, _thinned(kernels, least_ns)], beat_ns)
+    (opens, has_strip, timed), times = (seen >= 0).T, seen.max(axis=1)
+    block = ~has_strip
+    if beat_ns:
+        long = np.append(np.diff(times) > _LONG_BEATS * beat_ns, False)
+        long[-1] = long[-2:].any() or (opens[-1] and not has_strip[-1])
+        alone = np.convolve(has_strip, np.ones(5))[2:-2] < 2
+        block = (long & (opens | block)) | alone
+    block[0] = False
+    return Steps(times, block, opens, timed, float(1 - np.mean(timed & (opens | has_strip))))
+
+
+def _beat(strips: list[int], kernels: list[int], echo_ns: float) -> float:
+    """The usual time from one strip to the next, or 0 if strips come singly."""
+    waits, between = np.diff(strips), np.diff(np.searchsorted(kernels, strips))
+    beats = waits[(between == 1) | ((between == 0) & (waits > echo_ns))]
+    if len(beats) * 4 <= len(waits) or not len(beats):
+        return 0.0
+    # False hits among blocks give longer waits.
+    quick = np.quantile(beats[beats >= min(echo_ns, beats.max())], 0.3)
+    return float(np.quantile(beats[beats <= 3.5 * quick], 0.6))
+
+
+def _thinned(times: list[int], least_ns: Callable[[float, float], float]) -> list[int]:
+    kept = times[:1]
+    for time in times[1:]:
+        if time - kept[-1] > least_ns(kept[-1], time):
+            kept.append(time)
+    return kept
+
+
+def _paired(lines: list[list[int]], beat_ns: float) -> NDArray[np.int64]:
+    """For each step, when each of the three routines was seen in it, or -1."""
+    rows: list[list[int]] = []
+    for time, kind in sorted((time, kind) for kind, line in enumerate(lines) for time in line):
+        if not rows or rows[-1][_KERNEL] >= 0 or rows[-1][kind] >= 0:
+            rows.append([-1, -1, -1])
+        rows[-1][kind] = time
+    # When the loop over strips ends, the processor runs on into one more before it packs a block.
+    rows = list(dropwhile(lambda row: max(row[_STRIP:]) < 0, rows))
+    kept = rows[:1]
+    for row, following in zip(rows[1:], [*rows[2:], None], strict=False):
+        if following is None:
+            ran_on = row[_KERNEL] < 0 <= row[_STRIP]
+        elif max(row[_STRIP:]) < 0:  # a block packed and never multiplied, unless time passed
+            ran_on = max(following) - row[_BLOCK] < _LONG_BEATS * beat_ns
+        elif ran_on := min(row[_BLOCK], row[_STRIP]) >= 0 > following[_BLOCK] and (
+            (row[_KERNEL] < 0 or following[_STRIP] < 0)
+            and (max(row) - max(kept[-1]) < 0.75 * beat_ns or following[_STRIP] < 0)
+            and max(following) - max(row) < 2 * beat_ns
+        ):
+            following[_BLOCK] = row[_BLOCK]
+        if not ran_on:
+            kept.append(row)
+    return np.array(kept, np.int64)
