@@ -7,6 +7,7 @@ import platform
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, datetime
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -172,7 +173,7 @@ class Result(_Record):
 
 
 def _environment() -> dict[str, Any]:
-    used = {name: metadata.version(name) for name in _RECORDED_PACKAGES if sys.modules.get(name)}
+    used = {name: _version(name) for name in _RECORDED_PACKAGES if sys.modules.get(name)}
     return {
         "time": datetime.now(UTC).isoformat(timespec="seconds"),
         "versions": {"sidelight": __version__, "python": platform.python_version(), **used},
@@ -182,6 +183,10 @@ def _environment() -> dict[str, Any]:
     }
 
 
+_version = cache(metadata.version)
+
+
+@cache
 def _cpu_name() -> str:
     cpuinfo = Path("/proc/cpuinfo")
     for line in cpuinfo.read_text().splitlines() if cpuinfo.exists() else []:

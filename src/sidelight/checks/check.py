@@ -2,11 +2,13 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from sidelight.engines import Engine
 from sidelight.findings import Coverage, Evidence, Finding, Observer, Quantity, Severity, Verdict
-from sidelight.stats import Comparison
+
+if TYPE_CHECKING:
+    from sidelight.stats import Comparison
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,7 @@ class Check:
         return Finding(check=self.name, verdict=verdict, summary=summary, **(defaults | fields))
 
     def compared(
-        self, comparison: Comparison, summary: str, *, unit: str = "s", **fields: Any
+        self, comparison: "Comparison", summary: str, *, unit: str = "s", **fields: Any
     ) -> Finding:
         """The finding that takes its verdict, figures and samples from one comparison."""
         figures: dict[str, Any] = {

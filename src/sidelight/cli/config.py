@@ -95,7 +95,8 @@ def _check_names(file: ConfigFile, table: dict[str, Any], command: Any, path: li
                 "and name its variable with --api-key-env"
             )
         elif is_table or key not in options:
-            close = get_close_matches(key, inner if is_table else options, n=1)
+            known = [*(inner if is_table else options), *([] if path else ["target"])]
+            close = get_close_matches(key, known, n=1)
             hint = f'did you mean "{close[0]}"?' if close else "--help lists them"
             what = "command" if is_table else "option"
             raise SidelightError(f'{file.path}: unknown {what} "{key[:60]}"{place}; {hint}')

@@ -105,7 +105,8 @@ class Overview:
     @classmethod
     def of(cls, pairs: Iterable[Pair], gate: Gate) -> "Overview":
         targets = [standing(pair, gate) for pair in pairs]
-        audited = {id(old) for target in targets for old in gate.baselines_of(target.result)}
+        results = (result for target in targets for _, result in target.pair.audits)
+        audited = {id(old) for result in results for old in gate.baselines_of(result)}
         dropped = (old.target for old in gate.baselines if id(old) not in audited)
         return cls(targets, list(dict.fromkeys(old.label or old.name for old in dropped)))
 

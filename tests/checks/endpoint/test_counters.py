@@ -1,9 +1,12 @@
 """Counters under any name, in any place, among harmless numbers. Simulated."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from sidelight.checks.endpoint.audit import audit_endpoint
 from sidelight.stats import Plan
+from sidelight.stream.counters.figures import figures_in
 from testbed.deployments import Counter, Engine
 from testbed.mock_engine import MockEngine, virtual
 from tests.checks.endpoint.deployed import audit
@@ -104,3 +107,11 @@ def test_constants_that_are_named_like_counters_are_none():
     headers = {"x-auth-cache": "HIT", "x-kv-cache-size": "4096", "cache-control": "max-age=60"}
     first = 'data: {"moderation": {"accepted": true}, "cached_tokens": -1}'
     assert stating(None, lambda _: (headers, first)).verdict == "clear"
+
+
+def test_the_last_of_a_streams_comments_gives_the_figure():
+    data = b"".join(b": cached_tokens=%d\n\n" % n for n in [7, *range(200), 7])
+    reply = SimpleNamespace(
+        headers={}, headers_s=0, payloads=[], chunks=[SimpleNamespace(data=data)]
+    )
+    assert sorted(figures_in(reply).values()) == [7, 199]

@@ -137,6 +137,7 @@ def test_a_target_inherits_defaults_and_other_commands_pass_over_it(cli):
         ({"name": "a\\b"}, "cannot be a path"),
         ({"kind": "server"}, "kind must be one of"),
         ({"api-key-env": "NO_SUCH_KEY"}, "NO_SUCH_KEY is not set"),
+        ({"api-key-env": "A1B2C3D4" * 4}, "the one given is not set"),
         ({"api-key": "sk-secret"}, "from the environment only"),
         ({"url": "http://0.0.0.0:PORT"}, "i-own-this = true"),
         ({"i-own-this": "yes"}, "true or false"),
@@ -160,6 +161,11 @@ def test_a_mistake_names_its_target_before_any_request(cli, silent, keys, cause)
     assert (cause in run.stderr, "sk-secret" in run.stderr) == (True, False)
     with pytest.raises(BlockingIOError):
         silent.accept()
+
+
+def test_targets_in_the_plural_get_the_right_hint(cli):
+    Path("fleet.toml").write_text("[[targets]]")
+    assert 'mean "target"' in cli("audit", "all", "--config=fleet.toml", "--out=out").stderr
 
 
 def test_a_file_that_was_only_found_names_no_targets(cli):
@@ -253,6 +259,7 @@ def test_every_format_names_a_target_that_left_the_config(cli):
         assert "not audited now: gone." in said
     assert "No leak seen in 1 check, 1 target of the baseline left out" in run.stdout
     assert "no part of this run: gone.json" in run.stderr
+    assert "gone" not in cli("audit", "timings", "a.csv", "--baseline=out", "--format=junit").stdout
 
 
 @pytest.mark.usefixtures("no_workers")

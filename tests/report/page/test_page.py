@@ -33,17 +33,19 @@ def browser():
         yield playwright.chromium.launch(executable_path=program, args=OFFLINE, timeout=0)
 
 
-@pytest.fixture
-def show(browser, tmp_path):
+@pytest.fixture(scope="module")
+def show(browser, tmp_path_factory):
     # With the page's own policy off, anything that escaping let through would run.
     context = browser.new_context(bypass_csp=True, offline=True)
     context.set_default_timeout(300_000)
-    requests = []
+    page, requests = context.new_page(), []  # one tab, since each costs a process
     context.on("request", lambda request: requests.append(request.url))
 
     def open_page(html, width=1200):
-        (path := tmp_path / "report.html").write_text(html, encoding="utf-8")
-        page = context.new_page()
+        path = tmp_path_factory.mktemp("page") / "report.html"
+        path.write_text(html, encoding="utf-8")
+        requests.clear()
+        page.emulate_media(media="screen", color_scheme="light")
         page.set_viewport_size({"width": width, "height": 800})
         page.goto(path.as_uri())
         assert {url for url in requests if not url.startswith("data:")} == {path.as_uri()}
@@ -82,13 +84,18 @@ def test_a_phone_needs_no_sideways_scrolling(show, marked):
     assert page.evaluate("document.documentElement.scrollWidth") <= 340
 
 
+@pytest.fixture(scope="module")
+def paired():
+    timings = Result.load(SAVED[0].with_name("timings.json"))
+    return render([(timings, timings)])
+
+
 @pytest.mark.parametrize(
     ("width", "media", "beside"),
     [(1200, "screen", True), (680, "print", True), (375, "screen", False)],
 )
-def test_before_and_after_stand_side_by_side_except_on_a_phone(show, width, media, beside):
-    timings = Result.load(SAVED[0].with_name("timings.json"))
-    page = show(render([(timings, timings)]), width)
+def test_before_and_after_stand_side_by_side_except_on_a_phone(show, paired, width, media, beside):
+    page = show(paired, width)
     page.emulate_media(media=media)
     before, after = (image.bounding_box() for image in page.locator("img").all())
     assert (before["y"] == after["y"], before["x"] < after["x"]) == (beside, beside)

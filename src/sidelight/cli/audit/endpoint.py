@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from sidelight.stats import Plan
 
 _RETRY_ROOM = 1.1
+_SHORTEST_KEY = 20
 
 
 @audit_command
@@ -163,7 +164,8 @@ def _key(flag: str, variable: str | None) -> str | None:
     key = os.environ.get(variable, "").strip()
     if not key:
         # Someone who pasted the key itself must not see it repeated in a log.
-        shown = variable.isidentifier() and variable.isupper()
+        is_words = max(map(len, variable.split("_"))) < _SHORTEST_KEY
+        shown = variable.isidentifier() and variable.isupper() and is_words
         raise SidelightError(
             f"{flag} takes the name of an environment variable, and "
             f"{variable if shown else 'the one given'} is not set"

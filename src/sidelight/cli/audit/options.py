@@ -61,6 +61,7 @@ def audit_command(audit: Callable[..., Audit]) -> Callable[..., None]:
         if baseline and not gate.baselines_of(result):
             held = f"its target is {named(gate.baselines[0].target)}" if gate.baselines else "empty"
             note(printable(f"{baseline[0]} accepts nothing here: {held}."))
+        gate = Gate(fail_on, gate.baselines_of(result))  # a folder's other targets are not missed
         show(_render(result, gate, output_format), out)
         if left := ",".join(f.check for f in result.findings if was_interrupted(f)):
             note(f"Interrupted. For the remaining verdicts, run this again with --checks {left}.")

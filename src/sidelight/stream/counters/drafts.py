@@ -58,7 +58,7 @@ class DraftFigures:
         hard = [self._unexplained(self.answer(channel, easy=False)) for _ in range(_EACH)]
         values = {
             n: np.array([[each.get(n, 0.0) for each in kind] for kind in (easy, hard)])
-            for n in names
+            for n in sorted(names)
         }
         values = {n: v for n, v in values.items() if np.ptp(v) and np.count_nonzero(v) >= _EACH}
         values = {n: v for n, v in values.items() if not np.isin(v, (0, 1)).all()}

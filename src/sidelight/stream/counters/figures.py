@@ -41,7 +41,8 @@ def figures_in(reply: Reply) -> Figures:
     """Where the events of a stream differ in a figure, its last value and its highest are kept."""
     stated = [(f"header {name}", text) for name, text in reply.headers.items()]
     comments = _COMMENT.findall(b"".join(chunk.data for chunk in reply.chunks))
-    stated += [("comment", text.decode("utf-8", "replace")) for text in set(comments)]
+    latest_last = reversed(dict.fromkeys(reversed(comments)))
+    stated += [("comment", text.decode("utf-8", "replace")) for text in latest_last]
     found: Figures = {}
     for name, value in [*stated, *(leaf for each in reply.payloads for leaf in _leaves(each))]:
         is_text = isinstance(value, str) and name.rpartition(".")[2] in _TEXT

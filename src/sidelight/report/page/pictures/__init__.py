@@ -35,6 +35,8 @@ def side_by_side(*findings: Finding) -> list[list[Plot | Listing]]:
 
 def pictures(finding: Finding, scales: Mapping[_Draw, Scale] | None = None) -> list[Plot | Listing]:
     """A picture that fails leaves a listing that says so. One without samples is left out."""
+    if not (finding.raw or finding.details):
+        return []
     raw = _Stored({name: kept for name, kept in finding.raw.items() if kept not in ([], {}, None)})
     finding = finding.model_copy(update={"raw": raw, "details": _Stored(finding.details)})
     names = registry.lookup(finding.check).pictures if finding.check in registry.NAMES else ()
