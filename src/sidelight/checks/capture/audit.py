@@ -29,7 +29,7 @@ def audit_capture(
     findings = until_interrupted(
         names, lambda name: ANALYSES[name](capture.traces, plan_for(name, names, shared))
     )
-    implied = [name for name in names if classes_from_folders and name == topic.CHECK.name]
+    implied = [name for name in names if classes_from_folders and name == "topic"]
     return Result.of(
         target_of(paths),
         [_owning_up(finding, capture.warnings) for finding in findings],
