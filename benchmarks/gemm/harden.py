@@ -12,7 +12,7 @@ from statistics import median
 import torch
 import transformers
 
-from sidelight.gemm.hardening.wrapper import TILE, harden
+from sidelight.gemm.hardening.wrapper import harden
 
 
 @cache
@@ -78,8 +78,8 @@ def main():
     torch.manual_seed(0)
     for name in options.workloads:
         model, query = {"resnet": resnet, "prefill": prefill, "decode": decode}[name]()
-        for tile in options.tile or [TILE]:
-            print(name, tile, measure(model, query, tuple(tile), options.rounds), flush=True)
+        for tile in options.tile or [None]:
+            print(name, tile or "", measure(model, query, tile, options.rounds), flush=True)
 
 
 if __name__ == "__main__":

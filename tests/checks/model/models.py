@@ -69,4 +69,4 @@ class Beside(nn.Module):
 
 
 def hardened_beside():
-    return harden(Beside()), torch.randn(4, 256)
+    return harden(Beside(), tile=(64, 208, 64)), torch.randn(4, 256)

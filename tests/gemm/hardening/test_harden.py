@@ -52,6 +52,7 @@ def test_any_convolution_gives_the_same_output(batch, groups, stride, gap, size,
 
 def test_attention_and_norms_give_the_same_output():
     assert_same(nn.TransformerEncoderLayer(32, 4, 48, batch_first=True), torch.randn(2, 9, 32))
+    assert_same(nn.TransformerEncoderLayer(32, 4, 48), torch.randn(9, 5, 32), tile=(4, 8, 4))
     assert_same(nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8)), torch.randn(1, 3, 9, 9))
 
 
@@ -92,6 +93,15 @@ def test_a_model_saved_by_the_first_release_loads_and_stays_hardened():
     assert layer(torch.ones(1, 3)).tolist() == [[3, 3]]
     with pytest.raises(ValueError, match="the budget is 4"):
         layer(torch.ones(2000, 3))
+
+
+@pytest.mark.parametrize(("rows", "tiles"), [(1, 3 * 6), (8, 4 * 3), (9, 5 * 12)])
+def test_the_number_of_rows_chooses_the_tile_unless_a_budget_counts_tiles(rows, tiles):
+    layer, x = nn.Linear(768, 1000), torch.randn(rows, 768)
+    hardened = assert_same(layer, x)
+    assert hardened.tiles_used == tiles
+    torch.testing.assert_close(hardened(x.repeat(9, 1))[:rows], hardened(x), rtol=1e-4, atol=1e-5)
+    assert assert_same(layer, x, budget=60).tiles_used == 60
 
 
 def test_a_call_over_budget_is_refused():

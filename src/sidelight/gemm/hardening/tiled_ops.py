@@ -14,6 +14,8 @@ from sidelight.gemm.hardening.pacing import Pacer
 from sidelight.gemm.hardening.tiles import Bands, Tile, cut, multiply, tile_count
 
 _ON_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+_BATCHED_TILES = 64
+"""Small products of one batch, such as attention heads, are cut this many tiles at a time."""
 
 
 class _Kept(NamedTuple):
@@ -48,10 +50,10 @@ class CutWeights:
         views = self._storages.get(matrix.untyped_storage().data_ptr())
         if views is None:
             return cut(matrix, tile, left=left, keep=False)
-        key = (left, matrix.storage_offset(), matrix.shape, matrix.stride())
+        key = (tile, left, matrix.storage_offset(), matrix.shape, matrix.stride())
         version = 0 if owner.is_inference() else owner._version
         # A change through `.data` leaves the version as it was, so some values are compared too.
-        sample = matrix[:: 1 + len(matrix) // 4, :: 1 + matrix.shape[1] // 4]
+        sample = matrix[:, :: 1 + matrix.shape[1] // 4, :: 1 + matrix.shape[2] // 4]
         kept = views.get(key)
         if kept is None or kept.version != version or not torch.equal(kept.sample, sample):
             bands = cut(matrix, tile, left=left, keep=True)
@@ -113,32 +115,37 @@ class TiledOps(TorchDispatchMode):
         return result
 
     def _multiply(self, a: Tensor, b: Tensor, owners: tuple[Tensor, Tensor], out: Tensor) -> None:
+        """A batch of products. `owners` are the tensors whose versions show a change of weights."""
         if a.device.type != "cpu" or a.dtype not in (torch.float32, torch.float64):
             raise NotImplementedError(
                 f"harden tiles float32 and float64 on the CPU, not {a.dtype} on {a.device}"
             )
-        (rows, depth), columns = a.shape, b.shape[1]
-        if depth != b.shape[0] or a.dtype != b.dtype:
-            described = (f"{tuple(x.shape)} {x.dtype}" for x in (a, b))
+        (count, rows, depth), columns = a.shape, b.shape[2]
+        if (count, depth) != b.shape[:2] or a.dtype != b.dtype:
+            described = (f"{tuple(x.squeeze(0).shape)} {x.dtype}" for x in (a, b))
             raise RuntimeError(f"{' and '.join(described)} cannot be multiplied")
         tiles = tile_count(rows, columns, depth, self._tile)
-        if not tiles:
+        if not tiles * count:
             out.zero_()
-        elif tile_count(columns, rows, depth, self._tile) < tiles:
-            self._multiply(b.T, a.T, owners[::-1], out.T)  # the transpose needs less padding
-        else:
-            self.tiles += tiles
-            self.dtype = a.dtype
-            if self._pacer:
-                self._pacer.multiply(a, b, out)
-                return
-            left = self._weights.cut(a, self._tile, owners[0], left=True)
-            multiply(left, self._weights.cut(b, self._tile, owners[1], left=False), out)
+            return
+        if (fewer := tile_count(columns, rows, depth, self._tile)) < tiles:
+            a, b, owners, out, tiles = b.mT, a.mT, owners[::-1], out.mT, fewer
+        self.tiles += tiles * count
+        self.dtype = a.dtype
+        if self._pacer:
+            for one in zip(a, b, out, strict=True):
+                self._pacer.multiply(*one)
+            return
+        size = max(1, _BATCHED_TILES // tiles)
+        parts = zip(*(x.split(size) for x in (a, b, out)), strict=True)
+        for x, y, result in parts if count > size else [(a, b, out)]:
+            left = self._weights.cut(x, self._tile, owners[0], left=True)
+            multiply(left, self._weights.cut(y, self._tile, owners[1], left=False), result)
 
     def _mm(self, a: Tensor, b: Tensor) -> Tensor:
         result = a.new_empty(*a.shape[:-1], b.shape[-1])
-        for x, y, out in zip(a, b, result, strict=True) if a.dim() == 3 else [(a, b, result)]:
-            self._multiply(x, y, (a, b), out)
+        x, y, out = (a, b, result) if a.dim() == 3 else (a[None], b[None], result[None])
+        self._multiply(x, y, (a, b), out)
         return result
 
     def _addmm(self, bias: Tensor, a: Tensor, b: Tensor, beta: Any = 1, alpha: Any = 1) -> Tensor:
@@ -172,8 +179,7 @@ class TiledOps(TorchDispatchMode):
         columns = windows.permute(order).reshape(groups, -1, len(images) * math.prod(places))
         filters = weight.reshape(groups, len(weight) // groups, -1)
         result: Tensor = columns.new_empty(len(weight), columns.shape[2])
-        for f, c, out in zip(filters, columns, result.chunk(groups), strict=True):
-            self._multiply(f, c, (weight, images), out)
+        self._multiply(filters, columns, (weight, images), result.unflatten(0, (groups, -1)))
         result = result.unflatten(1, (len(images), *places)).transpose(0, 1).contiguous()
         return result if bias is None else result.add_(bias.view(-1, *[1] * len(axes)))
 

@@ -13,7 +13,7 @@ from sidelight.gemm.network import blocks
 Tile = tuple[int, int, int]
 """Rows, columns and depth of one call: C (rows by columns) += A (rows by depth) B."""
 Bands = list[Sequence[Tensor]]
-"""For each band of rows of A, or of columns of B, its tiles along the depth."""
+"""For each matrix of a batch in turn, and each band of its rows (A) or columns (B), the tiles."""
 Step = tuple[Tensor, Tensor, Tensor]
 """One call's C, A and B."""
 _Tiles = tuple[Tensor, Sequence[Tensor]]
@@ -55,49 +55,52 @@ def _spans(size: int, block: int) -> Iterator[tuple[slice, slice, int]]:
         yield slice(whole * block, size), slice(whole, whole + 1), rest
 
 
-def _regions(matrix: Tensor, grid: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    """Matching views of a matrix and of its grid, which is [down, height, across, width]."""
-    for rows, down, height in _spans(matrix.shape[0], grid.shape[1]):
-        for columns, across, width in _spans(matrix.shape[1], grid.shape[3]):
-            part = grid[down, :height, across, :width]
-            yield matrix[rows, columns].view(part.shape), part
+def _regions(batch: Tensor, grid: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Matching views of matrices and of their grid: [matrix, down, height, across, width]."""
+    for rows, down, height in _spans(batch.shape[1], grid.shape[2]):
+        for columns, across, width in _spans(batch.shape[2], grid.shape[4]):
+            part = grid[:, down, :height, across, :width]
+            yield batch[:, rows, columns].view(part.shape), part
 
 
-def cut(matrix: Tensor, tile: Tile, *, left: bool, keep: bool) -> Bands:
-    """Each tile is contiguous, so BLAS sees the same strides whatever the matrix was.
+def cut(batch: Tensor, tile: Tile, *, left: bool, keep: bool) -> Bands:
+    """Each tile is contiguous, so BLAS sees the same strides whatever the matrices were.
 
-    Without `keep`, the tiles last only until this thread cuts the next matrix for that side.
+    Without `keep`, the tiles last only until this thread cuts the next batch for that side.
     """
     height, width = (tile[0], tile[2]) if left else (tile[2], tile[1])
-    down, across = blocks(matrix.shape[0], height), blocks(matrix.shape[1], width)
-    size = down * across, height, width, matrix.dtype
+    count, rows, columns = batch.shape
+    down, across = blocks(rows, height), blocks(columns, width)
+    size = count * down * across, height, width, batch.dtype
     memory, tiles = _fresh(*size) if keep else scratch.tiles("A" if left else "B", *size)
     bands, depth = (down, across) if left else (across, down)
-    grid = memory.view(bands, depth, height, width).permute((0, 2, 1, 3) if left else (1, 2, 0, 3))
-    if rest := matrix.shape[0] % height:
-        grid[-1, rest:].zero_()
-    if rest := matrix.shape[1] % width:
-        grid[:, :, -1, rest:].zero_()
-    for source, part in _regions(matrix, grid):
+    grid = memory.view(count, bands, depth, height, width)
+    grid = grid.permute((0, 1, 3, 2, 4) if left else (0, 2, 3, 1, 4))
+    if rest := rows % height:
+        grid[:, -1, rest:].zero_()
+    if rest := columns % width:
+        grid[..., -1, rest:].zero_()
+    for source, part in _regions(batch, grid):
         part.copy_(source)
-    return [tiles[band * depth : (band + 1) * depth] for band in range(bands)]
+    return [tiles[band * depth : (band + 1) * depth] for band in range(count * bands)]
 
 
-def multiply(left: Bands, right: Bands, result: Tensor) -> None:
-    height, width = left[0][0].shape[0], right[0][0].shape[1]
-    memory, sums = scratch.tiles("C", len(left) * len(right), height, width, result.dtype)
+def multiply(left: Bands, right: Bands, results: Tensor) -> None:
+    height, width, count = left[0][0].shape[0], right[0][0].shape[1], len(results)
+    down, across = len(left) // count, len(right) // count
+    memory, sums = scratch.tiles("C", count * down * across, height, width, results.dtype)
     # Every tile accumulates, the first one too: overwriting would call BLAS's `beta` routine.
     # That, or any bookkeeping between tiles, would mark where each sum begins, and so the depth.
     memory.zero_()
     steps = [
-        (sums[down * len(right) + across], a, b)
-        for across, other in enumerate(right)
-        for down, band in enumerate(left)
-        for a, b in zip(band, other, strict=True)
+        (sums[row * across + column % across], a, b)
+        for column, other in enumerate(right)
+        for row in range(column // across * down, (column // across + 1) * down)
+        for a, b in zip(left[row], other, strict=True)
     ]
     accumulate(steps)
-    grid = memory.view(len(left), len(right), height, width).transpose(1, 2)
-    for target, part in _regions(result, grid):
+    grid = memory.view(count, down, across, height, width).transpose(2, 3)
+    for target, part in _regions(results, grid):
         target.copy_(part)
 
 

@@ -16,12 +16,19 @@ from sidelight.gemm.hardening.tiles import Tile, run_dummies
 Model = TypeVar("Model", bound=torch.nn.Module)
 # 208 columns pad the usual feature maps (196, 784 and 3,136 places) by only 6%.
 TILE: Tile = (64, 208, 64)
+THIN_TILES: tuple[Tile, ...] = ((1, 384, 128), (8, 256, 256))
+"""For calls with so few rows, as in decoding, that reading the weights is most of the work."""
+_MAIN_INPUTS = ("input_ids", "inputs_embeds", "decoder_input_ids")
 
 _running = threading.local()
 
 
 def harden(
-    model: Model, *, budget: int | None = None, tile: Tile = TILE, pause_ms: float | None = None
+    model: Model,
+    *,
+    budget: int | None = None,
+    tile: Tile | None = None,
+    pause_ms: float | None = None,
 ) -> Model:
     """Make `model` run its linear, convolution and attention products as identical tiles.
 
@@ -29,6 +36,7 @@ def harden(
     number of tiles shows the total work. With one, dummy tiles bring every call up to exactly that
     many, and a call that needs more raises `ValueError`. After a call, `model.tiles_used` holds
     the number that it needed. `tile` is the rows, columns and depth of one BLAS call.
+    Given none of these options, a call of up to eight tokens or vectors gets a thinner tile.
 
     The gaps between tiles still show where each product ends. With `pause_ms`, tiles come in equal
     runs with a pause of that length after each, and all other work is done in the pauses.
@@ -39,11 +47,13 @@ def harden(
         raise TypeError("harden cannot change TorchScript: give it the module before scripting")
     if budget is not None and (not isinstance(budget, int) or budget < 1):
         raise ValueError(f"budget must be a whole number of tiles above 0, not {budget!r}")
+    thin = tile is None and budget is None and pause_ms is None
+    tile = TILE if tile is None else tile
     if len(tile) != 3 or not all(isinstance(size, int) and size >= 2 for size in tile):
         raise ValueError(f"tile must be three whole numbers of at least 2, not {tile!r}")
     if pause_ms is not None and not 0 < pause_ms <= 1000:
         raise ValueError(f"pause_ms must be above 0 and at most 1000, not {pause_ms!r}")
-    hardening = Hardening(model, (tile[0], tile[1], tile[2]), budget, pause_ms)
+    hardening = Hardening(model, (tile[0], tile[1], tile[2]), budget, pause_ms, thin)
     # Every submodule, because `generate` calls a model's encoder without calling the model.
     for module in model.modules():
         forward = module.forward
@@ -58,14 +68,24 @@ class Hardening:
     tile: Tile
     budget: int | None
     pause_ms: float | None = None
+    thin: bool = False
+    """Whether a call's number of rows, which is public, may choose a thinner tile."""
     weights: CutWeights = field(default_factory=CutWeights)
+
+    def tile_for(self, args: Any, kwargs: Any) -> Tile:
+        given = (*args[:1], *map(kwargs.get, _MAIN_INPUTS), *kwargs.values())
+        first = next((value for value in given if isinstance(value, torch.Tensor)), None)
+        if not self.thin or first is None or first.dim() > 3:
+            return self.tile
+        rows = first.shape[:-1].numel() if first.is_floating_point() else first.numel()
+        return next((tile for tile in THIN_TILES if rows <= tile[0]), self.tile)
 
     def call(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         modules = list(self.model.modules())
         self.weights.refresh(modules)
         attends = any(isinstance(module, torch.nn.MultiheadAttention) for module in modules)
         pacer = Pacer(self.tile, self.pause_ms, self._dtype()) if self.pause_ms else None
-        ops = TiledOps(self.tile, self.weights, pacer)
+        ops = TiledOps(self.tile_for(args, kwargs), self.weights, pacer)
         if pacer:
             pacer.flush(at_least_one=True)  # a run at each end, so that all work lies in pauses
         fast_paths = _NoFastPaths() if attends else nullcontext()

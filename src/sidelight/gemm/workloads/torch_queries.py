@@ -47,7 +47,8 @@ def _serve(name: str, factory: bool, job: dict[str, Any]) -> dict[str, Any]:
         "as_served": as_served[0],
         "input": public_input,
         "outputs": None if answer is None else answer.shape[1 if answer.dim() == 4 else -1],
-        "hardening": hardening and [hardening.tile, hardening.budget, hardening.pause_ms],
+        "hardening": hardening
+        and [hardening.tile_for([example], extra), hardening.budget, hardening.pause_ms],
         "convolves": mode.convolves and torch.backends.mkldnn.enabled,
         "unaccounted": mode.unaccounted(),
         "truth": mode.recorder.truth(public_input),
