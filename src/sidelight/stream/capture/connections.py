@@ -37,7 +37,8 @@ class Connections:
         elif not connection and not (segment.syn or segment.length):
             return []
         if not connection:
-            connection = self._open[key] = {socket: Direction() for socket in key}
+            ends = (segment.source, segment.destination)
+            connection = self._open[key] = {socket: Direction() for socket in ends}
             if len(self._open) > _MAX_OPEN:
                 ended += self._answers(self._open.popitem(last=False)[1])
         self._open.move_to_end(key)
