@@ -10,7 +10,7 @@ import json
 import os
 import time
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 
 from sidelight.gemm.model_tracing import Setup, trace_models
 from sidelight.gemm.network import Transformer
@@ -61,10 +61,12 @@ def rows_of(names, python, top):
         )
         row, ranking = rows[-1], verify(found, python, in_torch=True) if found.best else []
         true = next((v for v in ranking if subject.truth.matches(v.architecture)), None)
-        leaders = [v.architecture for v in ranking if v.rank == 1]
+        # The first, with those that no trace can tell from it.
+        leaders = [ranking[at].architecture for v in ranking[:1] for at in (0, *v.twins)]
+        row["stated"] = sum(v.probability for v in ranking if v.architecture in leaders)
         row["unverified_first"] = any(subject.truth.matches(c.architecture) for c in found.best[:1])
         row["rank"] = true and true.rank
-        row["first"] = bool(true) and true.rank == 1 and len(leaders) == 1 + len(true.twins)
+        row["first"] = any(map(subject.truth.matches, leaders))
         row["twins"] = true and len(true.twins)
         row["first_where_counted"] = any(
             same_where_counted(leader, subject.truth, found.bounds) for leader in leaders
@@ -78,7 +80,7 @@ def main():
     parser.add_argument("sets", nargs="+", choices=["named", "random"])
     parser.add_argument("--python", help="a Python whose torch uses OpenBLAS (default: this one)")
     parser.add_argument("--core", default="", help="OpenBLAS's kernels (default: this CPU's)")
-    parser.add_argument("--seeds", type=int, nargs=2, default=[1000, 1050], metavar=("FROM", "TO"))
+    parser.add_argument("--seeds", type=int, nargs=2, default=[3000, 3050], metavar=("FROM", "TO"))
     parser.add_argument("--top", type=int, default=8)
     options = parser.parse_args()
     if options.core:
@@ -101,6 +103,7 @@ def main():
         print(f"{rows[0]['library']}: median {median(row['after'] for row in rows):,.0f} left")
         for key in ("among", "unverified_first", "first", "first_where_counted"):
             print(f"  {key}: {sum(row[key] for row in rows)} of {len(rows)}")
+        print(f"  stated probability of the first: {mean(row['stated'] for row in rows):.0%}")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """Traces a model by name: a Hugging Face name or folder, an ONNX file, or MODULE:FACTORY."""
 
-import platform
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -10,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sidelight.errors import SidelightError, require_extra
+from sidelight.gemm.decode.products import read_products
 from sidelight.gemm.network import Shape, from_json, too_large
 from sidelight.gemm.search.priors import Public
 from sidelight.gemm.search.scoring import Truth
@@ -46,6 +46,15 @@ class Hardened(NamedTuple):
     pause_ms: float | None
 
 
+class Served(NamedTuple):
+    """One pass with torch's settings left alone."""
+
+    bounded: int
+    """Products that ran loops in BLAS."""
+    bypassed: int
+    """Calls to oneDNN or NNPACK."""
+
+
 @dataclass(frozen=True)
 class TracedModel:
     trace: Trace
@@ -55,8 +64,8 @@ class TracedModel:
     replayed: bool = False
     hardened: Hardened | None = None
     python: str | None = None
-    rerouted: bool = False
-    """Whether work that goes to oneDNN or NNPACK as served was sent through BLAS to be traced."""
+    served: Served | None = None
+    """Set if the model runs otherwise as served. `trace` then has all work sent through BLAS."""
     unaccounted: dict[str, str] = field(default_factory=dict)
     """Arithmetic that may have run outside BLAS, and why."""
 
@@ -103,25 +112,34 @@ def trace_models(names: Sequence[str], setup: Setup) -> list[TracedModel]:
     answer, log = run_child("torch_queries", job, python=setup.python, environment=threads)
     if not answer["cuda"]:
         log.notes.get("opaque", {}).pop("libcublas", None)  # a CUDA build loads it regardless
-    return [
-        TracedModel(
-            _during(log, model["passes"], name),
-            *_described(model),
-            hardened=model["hardening"] and Hardened(*model["hardening"]),
-            python=setup.python,
-            rerouted=not model["hardening"] and _bypasses_blas(log, model),
-            unaccounted=model["unaccounted"],
+    traced = []
+    for name, model in zip(names, answer["models"], strict=True):
+        trace = _during(log, model["passes"], name)
+        traced.append(
+            TracedModel(
+                trace,
+                *_described(model),
+                hardened=model["hardening"] and Hardened(*model["hardening"]),
+                python=setup.python,
+                served=None if model["hardening"] else _served(log, model, name),
+                unaccounted=model["unaccounted"],
+            )
         )
-        for name, model in zip(names, answer["models"], strict=True)
-    ]
+    return traced
 
 
-def _bypasses_blas(log: EventLog, model: dict[str, Any]) -> bool:
-    if platform.machine() != "x86_64":  # where the tracer cannot see torch's ways around BLAS
-        return bool(model["convolves"])
-    first, last = model["as_served"]
-    starts = log.events["start"][log.events["routine"] == Routine.BYPASS]
-    return bool(np.any((first <= starts) & (starts <= last)))
+def _served(log: EventLog, model: dict[str, Any], name: str) -> Served | None:
+    served, rerouted = (
+        log.events["routine"][slice(*np.searchsorted(log.events["start"], window))]
+        for window in (model["as_served"], model["passes"][0])
+    )
+    if np.array_equal(np.sort(served), np.sort(rerouted)):  # threads may take turns otherwise
+        return None
+    bypassed = int(np.sum(served == Routine.BYPASS))
+    if bypassed == len(served):
+        return Served(0, bypassed)
+    products = read_products(_during(log, [model["as_served"]], name)).products
+    return Served(sum(product.path == "blocked" for product in products), bypassed)
 
 
 def _during(log: EventLog, passes: list[tuple[int, int]], name: str) -> Trace:

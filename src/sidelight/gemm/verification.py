@@ -1,4 +1,4 @@
-"""Runs each remaining candidate under the tracer, and ranks it by how its trace compares."""
+"""Runs each remaining candidate under the tracer, and adds how its trace compares to its cost."""
 
 from collections import defaultdict
 from collections.abc import Hashable
@@ -22,11 +22,11 @@ from sidelight.gemm.tracing.tracer import trace_of
 from sidelight.probes.process import thread_settings
 
 # What two runs of one network differ by. Beyond it, each difference counts for less and less.
-_KERNEL_NOISE, _UNPACKED_NOISE, _TAIL_NOISE, _GAP_NOISE = 0.02, 0.1, 0.02, 0.15
+_KERNEL_NOISE, _UNPACKED_NOISE, _TAIL_NOISE, _GAP_NOISE = 0.02, 0.3, 0.02, 0.15
 _CLOCK_DRIFTS = np.linspace(-0.3, 0.3, 121)
 _MISMATCH = 100.0
-_SEARCH_WEIGHT = 0.5
-"""The search read the same times against a model of the kernels, so it is not independent."""
+_KERNEL_WEIGHT = 0.5
+"""The search has read the same kernel times against its model, so they are not all new."""
 _ROUNDS, _LEAST_S = 3, 0.8
 
 
@@ -34,7 +34,7 @@ _ROUNDS, _LEAST_S = 3, 0.8
 class Verified:
     architecture: Architecture
     distance: float
-    """The cost of what the runs showed, added to part of what the search found."""
+    """The cost of what the runs showed, added to the search's misfit."""
     probability: float
     mismatches: int
     """Products whose routines differed from those observed."""
@@ -65,9 +65,9 @@ def verify(inference: Inference, python: str | None, *, in_torch: bool) -> list[
     scored = []
     for twins, bounds in zip(classes, runs, strict=True):
         mismatches = _mismatches(observed, bounds)
-        distance = _MISMATCH * mismatches + _SEARCH_WEIGHT * misfits[twins[0]]
+        distance = _MISMATCH * mismatches + misfits[twins[0]]
         if len(bounds) == len(observed):
-            distance += _kernel_distance(twins[0], observed, measured)
+            distance += _KERNEL_WEIGHT * _kernel_distance(twins[0], observed, measured)
             if in_torch and isinstance(twins[0], Network):
                 distance += _gap_distance(twins[0], observed, measured)
         scored.append((round(distance, 6), mismatches, twins))

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from sidelight.checks.model.gemm_shape import gemm_shape
-from sidelight.gemm.model_tracing import Setup, trace_models
+from sidelight.gemm.model_tracing import Served, Setup, trace_models
 from sidelight.gemm.search.priors import Priors
 from testbed.gemm_shapes import first_pass
 
@@ -33,7 +33,9 @@ def test_a_plain_model_leaks_and_the_ranges_hold(subjects, name):
     finding = gemm_shape(subjects[name], SMALL)
     assert (finding.verdict, finding.evidence) == ("leak", "traced")
     assert finding.details["score"]["ranges_holding"] == len(finding.raw["truth"]) == 3
-    assert ("oneDNN" in left_out(finding)) == ("oneDNN" in finding.summary) == (name == "convnet")
+    assert (
+        ("oneDNN" in left_out(finding)) == ("As served" in finding.summary) == (name == "convnet")
+    )
 
 
 def left_out(finding):
@@ -50,10 +52,14 @@ def evenly_timed(subject):
     return replace(subject, trace=replace(trace, events=events, passes=passes))
 
 
-def test_an_lstm_leaks_and_its_finding_says_where_it_runs_when_served(subjects):
+def test_an_lstm_is_judged_as_served_and_not_as_it_can_be_traced(subjects):
     finding = gemm_shape(subjects["lstm"], SMALL)
-    assert (finding.verdict, finding.severity) == ("leak", "medium")
-    assert ("oneDNN" in left_out(finding)) == (platform.machine() == "x86_64")
+    if platform.machine() == "x86_64":  # where torch gives it to oneDNN whole
+        assert (finding.verdict, finding.severity) == ("leak", "low")
+        assert finding.details["as_served"] == {"bounded": 0, "bypassed": 1}
+        assert "oneDNN" in left_out(finding)
+    unseen = replace(subjects["mlp"], served=Served(bounded=0, bypassed=0))
+    assert gemm_shape(unseen, SMALL).verdict == "inconclusive"
 
 
 def test_a_hardened_lstm_is_all_tiles_as_served(subjects):

@@ -6,13 +6,14 @@ from typing import Any
 from sidelight.checks.check import Check
 from sidelight.checks.model.tiles import judge_tiles
 from sidelight.findings import Coverage, Finding, Quantity, Verdict
-from sidelight.gemm.model_tracing import TracedModel
+from sidelight.gemm.model_tracing import Served, TracedModel
 from sidelight.gemm.search.inference import Inference, infer
 from sidelight.gemm.search.priors import Priors
 from sidelight.gemm.search.scoring import score
 from sidelight.gemm.summary import chance_text, count_text, product_rows, ranking_rows, summarise
 from sidelight.gemm.verification import verify
 from sidelight.stats import Plan
+from sidelight.text import counted
 
 CHECK = Check(
     name="gemm-shape",
@@ -29,7 +30,6 @@ CHECK = Check(
 
 _STORED_PRODUCTS = 4096
 _REPLAYED = " The products were replayed on NumPy's BLAS."
-_REROUTED = " As served, some go to oneDNN; they were sent through BLAS to be traced."
 
 
 def gemm_shape(
@@ -52,6 +52,7 @@ def gemm_shape(
         "layers": ranked[0].layers() if ranked else [],
         "observer": traced.trace.observer,
         "replayed": traced.replayed,
+        "as_served": traced.served and traced.served._asdict(),
         "hardened": bool(hardened),
         "budget": hardened and hardened.budget,
         "pause_ms": hardened and hardened.pause_ms,
@@ -67,9 +68,14 @@ def gemm_shape(
         verdict, summary = _conclusion(inference, details)
         narrowed = details["score"]["among_candidates"]
         fields = {"effect": Quantity(value=inference.bits, unit="bits")} if narrowed else {}
+        if traced.served:
+            verdict, opening = _as_served(traced.served, len(inference.bounds))
+            summary = f"{opening} With all sent through BLAS, {summary[0].lower()}{summary[1:]}"
+            if verdict == "leak" and not traced.served.bounded:
+                fields["severity"] = "low"
     return CHECK.finding(
         verdict,
-        summary + _REPLAYED * traced.replayed + _REROUTED * traced.rerouted,
+        summary + _REPLAYED * traced.replayed,
         coverage=_coverage(inference, traced),
         evidence="traced" if traced.trace.observer == "traced" else "simulated",
         samples=len(traced.trace.events),
@@ -92,7 +98,7 @@ def _coverage(inference: Inference, traced: TracedModel) -> Coverage:
     if traced.hardened and inference.uniform:
         probed.append("the time of each tile, and between tiles")
         gaps["norms, activations and copies"] = "only the time that they take is seen"
-    if traced.rerouted:
+    if traced.served:
         gaps["oneDNN and NNPACK"] = "their loops cannot be traced"
     return Coverage.of(probed, gaps)
 
@@ -101,6 +107,19 @@ def _not_covered(inference: Inference, traced: TracedModel) -> list[str]:
     """Tiles may all take the kernel for small products, which hides nothing of them."""
     only_tiles = traced.hardened and inference.uniform and not inference.reading.bypassed
     return (traced.trace if only_tiles else inference.reading).not_covered
+
+
+def _as_served(served: Served, products: int) -> tuple[Verdict, str]:
+    """The verdict rests on this pass alone. The other shows what a build on BLAS would leak."""
+    calls = f"{counted(served.bypassed, 'call')} to oneDNN or NNPACK"
+    if served.bounded:
+        return "leak", (
+            f"As served, loop counts bound the sizes of {served.bounded:,} of this model's "
+            f"{products:,} matrix products{f', beside {calls}' * bool(served.bypassed)}."
+        )
+    if served.bypassed:
+        return "leak", f"As served, each layer shows as a call and its time: {calls}."
+    return "inconclusive", "As served, no product ran loops that can be counted."
 
 
 def _conclusion(inference: Inference, details: dict[str, Any]) -> tuple[Verdict, str]:

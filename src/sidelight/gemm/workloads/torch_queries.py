@@ -29,7 +29,7 @@ def _serve(name: str, factory: bool, job: dict[str, Any]) -> dict[str, Any]:
         harden(model, budget=job["budget"], pause_ms=job["pause_ms"])
     hardening, query = hardening_of(model), [lambda: model(example, **extra)]
     with torch.no_grad():
-        # Torch's settings are its own or the factory's here: only such passes can earn a `clear`.
+        # Torch's settings are its own or the factory's here: only such passes earn a verdict.
         [passes] = [as_served] = timed_rounds(
             query, *(job["hardened_passes"] if hardening else (1, 0))
         )
@@ -49,7 +49,6 @@ def _serve(name: str, factory: bool, job: dict[str, Any]) -> dict[str, Any]:
         "outputs": None if answer is None else answer.shape[1 if answer.dim() == 4 else -1],
         "hardening": hardening
         and [hardening.tile_for([example], extra), hardening.budget, hardening.pause_ms],
-        "convolves": mode.convolves and torch.backends.mkldnn.enabled,
         "unaccounted": mode.unaccounted(),
         "truth": mode.recorder.truth(public_input),
     }

@@ -17,7 +17,6 @@ class RecordingMode(TorchDispatchMode):
     def __init__(self, example: torch.Tensor, model: torch.nn.Module) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.recorder = Recorder(id(example))
-        self.convolves = False
         self.alive: list[torch.Tensor] = []  # an id is reused once its tensor is freed
         self._unread = {
             _storage(weight): name
@@ -67,7 +66,6 @@ class RecordingMode(TorchDispatchMode):
     def _record(self, op: str, args: Any, inputs: list[torch.Tensor], output: torch.Tensor) -> None:
         recorder, keys, first = self.recorder, [id(tensor) for tensor in inputs], inputs[0]
         if op == "convolution":
-            self.convolves = True
             recorder.conv(keys[0], id(output), args[1].shape, output.shape, args[3][0], args[8])
         elif op in ("mm", "addmm", "bmm", "baddbmm"):
             shape = output.shape[-1], output.shape[-2], inputs[-2].shape[-1]
