@@ -118,13 +118,14 @@ def test_claiming_to_be_hardened_is_not_enough(subjects):
 
 
 def test_tiles_beside_uncovered_work_are_not_clear(subjects):
-    subject = evenly_timed(subjects["paced_mlp"])
+    subject = evenly_timed(subjects["hardened_mlp"])
+    assert gemm_shape(subject, SMALL).verdict == "clear"
     trace = replace(subject.trace, not_covered=["libggml was loaded, and cannot be traced"])
     assert gemm_shape(replace(subject, trace=trace), SMALL).verdict == "inconclusive"
 
 
 def test_an_unknown_build_is_never_clear(subjects):
-    subject = evenly_timed(subjects["paced_mlp"])
+    subject = evenly_timed(subjects["hardened_mlp"])
     unknown = [replace(library, blocking=None) for library in subject.trace.libraries]
     trace = replace(subject.trace, libraries=unknown)
     assert gemm_shape(replace(subject, trace=trace), SMALL).verdict == "inconclusive"
@@ -140,7 +141,9 @@ def test_a_transformers_folder_is_audited_and_verified_without_running_its_code(
     }
     (tmp_path / "config.json").write_text(json.dumps(config))
     (tmp_path / "custom.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
-    run = cli("audit", "model", tmp_path, "--verify", "--top", 2, "--format", "json")
+    (priors := tmp_path / "priors.toml").write_text("max_width = 1024\nmax_filters = 32")
+    options = ("--verify", "--top", 2, "--passes", 2, "--priors", priors, "--format", "json")
+    run = cli("audit", "model", tmp_path, *options)
     [finding] = json.loads(run.stdout)["findings"]
     assert (run.code, finding["verdict"]) == (1, "leak")
     assert finding["details"]["score"]["ranges_holding"] == len(finding["raw"]["truth"])

@@ -1,15 +1,18 @@
-"""From cache hits to products. The hits are simulated here; benchmarks/gemm/cache.py measures."""
+"""From cache hits to products. The hits are simulated, but for one recording."""
+
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from sidelight.gemm.decode.cache_hits import PAUSE_NS, ROUND_NS, queries_in_sight
+from sidelight.gemm.network import Node
 from sidelight.gemm.search.inference import infer
 from sidelight.gemm.search.priors import Priors, Public
 from sidelight.gemm.search.scoring import Truth, among_candidates, ranges_holding
-from sidelight.gemm.trace import MEASURED, Routine, Trace
+from sidelight.gemm.trace import MEASURED, Library, Routine, Trace
 from sidelight.gemm.tracing.cache_observer import events_of
-from tests.gemm.synthetic import GAP_NS, RESIDUAL, trace_of
+from tests.gemm.synthetic import GAP_NS, HASWELL, RESIDUAL, conv, network, trace_of
 
 TRUTH, IMAGE = Truth(RESIDUAL.products(), RESIDUAL), Public((3, 32, 32), 10)
 
@@ -22,10 +25,10 @@ def hits_of(events):
             yield start, routine
 
 
-def inferred(times, lines, library):
-    events = events_of(times - times % ROUND_NS, lines)
+def inferred(times, lines, library, public=IMAGE):
+    events = events_of(times, lines)
     trace = Trace(events, [library], [], queries_in_sight(events), MEASURED, ROUND_NS)
-    return infer(trace, Priors(), IMAGE, compared=False)
+    return infer(trace, Priors(), public, top=16, compared=False)
 
 
 @pytest.mark.parametrize("missed", [0, 0.1])
@@ -34,7 +37,7 @@ def test_a_network_is_recovered_from_hits_on_first_lines(missed):
     hits = np.array(list(hits_of(one.events)))
     hits = np.concatenate([hits + (2 * PAUSE_NS * query, 0) for query in range(12)])  # noqa: RUF005
     times, lines = hits[np.random.default_rng(0).random(len(hits)) >= missed].T
-    found = inferred(times, lines, one.libraries[0])
+    found = inferred(times - times % ROUND_NS, lines, one.libraries[0])
     assert found.passes == 12
     assert ranges_holding(found, TRUTH) == len(TRUTH.products)
     assert among_candidates(found, TRUTH, Priors(), IMAGE)
@@ -52,7 +55,8 @@ def test_a_network_is_found_despite_echoes_false_hits_and_lost_boundaries():
         false = [(rng.integers(hits[-1, 0]), line) for line in rng.choice(hits[:, 1], 12)]
         kept = own[rng.random(len(own)) > 0.1]
         queries.append(np.concatenate([kept, echoes, false]) + (2 * PAUSE_NS * query, 0))  # noqa: RUF005
-    found = inferred(*np.concatenate(queries).T, one.libraries[0])
+    times, lines = np.concatenate(queries).T
+    found = inferred(times - times % ROUND_NS, lines, one.libraries[0])
     assert ranges_holding(found, TRUTH) == len(TRUTH.products)
     assert among_candidates(found, TRUTH, Priors(), IMAGE)
     assert [n for _, n, _ in found.best[0].architecture.products()] == [
@@ -64,6 +68,20 @@ def test_a_network_is_found_despite_echoes_false_hits_and_lost_boundaries():
         128,
         1,
     ]
+
+
+def test_vgg16_is_among_the_first_sixteen_from_measured_hits():
+    """Eight queries, recorded by Flush+Reload on an AMD EPYC with OpenBLAS's AVX2 kernels."""
+    nodes = []
+    for filters, repeats in ((64, 2), (128, 2), (256, 3), (512, 3), (512, 3)):
+        nodes += [conv(len(nodes) + at, filters) for at in range(repeats)]
+        nodes.append(Node("pool", (len(nodes),)))
+    nodes += [Node("dense", (len(nodes) + at,), n) for at, n in enumerate((4096, 4096, 1000))]
+    with np.load(Path(__file__).with_name("vgg16-hits.npz")) as hits:
+        times, lines = 500 * np.cumsum(hits["waits"], dtype=np.int64), hits["routines"]
+    library = Library("OpenBLAS", "HASWELL", "float32", HASWELL, 59.0)
+    found = inferred(times, lines, library, Public((3, 224, 224), 1000))
+    assert network(*nodes, shape=(3, 224, 224)) in [best.architecture for best in found.best]
 
 
 def test_random_hits_give_no_network():
