@@ -8,6 +8,7 @@ from scipy import stats
 
 from sidelight.stats import MinEffect, Plan
 from sidelight.stats.live import is_larger
+from sidelight.stats.one_sided import OneSided
 from sidelight.stats.rank_sum import rank_sum
 
 BLOCKS = st.lists(st.tuples(st.integers(0, 4), st.booleans()), min_size=1, max_size=6)
@@ -47,3 +48,14 @@ def test_a_shift_of_the_stated_detectable_size_is_usually_found():
     rng, plan = np.random.default_rng(0), Plan(0.001, min_effect=MinEffect(1e-9))
     found = [run(rng, run(rng, 0, plan).detectable, plan).verdict == "leak" for _ in range(40)]
     assert np.mean(found) >= 0.8
+
+
+def test_a_real_shift_is_seldom_ruled_out_by_the_floor_and_no_shift_usually_is():
+    rng, is_b = np.random.default_rng(0), np.arange(32) % 2 == 1
+
+    def bound(shift):
+        values = 1 + rng.exponential(1, 32) * (rng.random(32) < 0.6) + shift * is_b
+        return OneSided(values, is_b, 0.001, MinEffect(0.5)).beyond_floor
+
+    assert np.mean([bound(0.5) < 0.499 for _ in range(2000)]) < 1 / 128
+    assert np.mean([bound(0) < 0.499 for _ in range(2000)]) > 0.9

@@ -21,6 +21,7 @@ NEAR_MISS = 0.02
 
 _HALF = BLOCK // 2
 _REPLICATES = 400
+_FLOOR_RUN = 7
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -57,3 +58,11 @@ class OneSided(Comparison):
         a, b = rng.choice(noise, shape) + rng.normal(0, smoothing, shape)
         leads = np.sort((a[..., :, None] - b[..., None, :]).reshape(_REPLICATES, -1))
         return max(float(np.quantile(leads[:, -1 - losses], POWER)), self.resolution)
+
+    @property
+    def beyond_floor(self) -> float:
+        """A shift that the smallest values rule out, whatever the upper tail is like.
+
+        Were it undone, the seven smallest would all be of one class: a chance below 1 in 128.
+        """
+        return float(np.sort(self.b)[_FLOOR_RUN - 1] - self.values.min())

@@ -59,22 +59,30 @@ def compare(search: Search, probe: Probe, saving_s: float, plan: Plan, samples: 
         taken.append(probe.round(same=not miss))
         return taken[-1].other_s
 
-    least_s = max(MIN_SAVING_S, saving_s / 2)
     lag_s = 0.0 if probe.other_tenant else search.ladder.other_lag_s
 
-    def never_hits(found: OneSided) -> bool:
+    def ruled_out_s(found: OneSided) -> float | None:
         """Noise only slows an answer, so however wide it is, hits come before the quickest miss."""
-        hit_s = found.b.min() - least_s
-        is_steady = np.mean([each.own_s + lag_s < hit_s for each in taken]) >= _STEADY
-        is_quiet = found.p_value >= NEAR_MISS * found.looks and found.a.min() >= hit_s
-        return bool(is_steady and is_quiet and plan.min_effect is None)
+        least_s = found.min_effect.at(float(np.median(found.values)))
+        if found.p_value < NEAR_MISS * found.looks:
+            return None
+        if found.beyond_floor <= least_s:
+            return max(found.beyond_floor, MIN_SAVING_S)
+        savings = found.b.min() - lag_s - np.array([each.own_s for each in taken])
+        is_steady = np.mean(savings > least_s) >= _STEADY and plan.min_effect is None
+        never_hits = found.a.min() >= found.b.min() - least_s
+        return float(np.median(savings)) if is_steady and never_hits else None
 
-    sized = plan.or_min_effect(MinEffect(least_s))
-    found = is_larger(other_s, plan=sized, max_samples=samples, rng=probe.rng, ruled_out=never_hits)
-    if found.verdict == "inconclusive" and never_hits(found):
+    found = is_larger(
+        other_s,
+        plan=plan.or_min_effect(MinEffect(max(MIN_SAVING_S, saving_s / 2))),
+        max_samples=samples,
+        rng=probe.rng,
+        ruled_out=lambda found: ruled_out_s(found) is not None,
+    )
+    if found.verdict == "inconclusive" and (reach_s := ruled_out_s(found)):
         same = [each for each, miss in zip(taken, found.is_b, strict=True) if not miss]
-        own_saving_s = float(found.b.min() - np.median([each.own_s for each in taken]))
-        return Outcome(probe, same, _own_hits(search, same), own_saving_s)
+        return Outcome(probe, same, _own_hits(search, same), reach_s)
     return Outcome(probe, taken, _own_hits(search, taken), found.detectable, found)
 
 
