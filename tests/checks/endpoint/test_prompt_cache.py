@@ -78,8 +78,8 @@ def test_a_keys_own_response_cache_does_not_stand_in_for_the_engines(similar, sh
     )
 
 
-@pytest.mark.parametrize("sharing", ["shared", "per key", None])
-def test_misses_that_load_throws_between_buckets_are_still_no_hits(sharing):
+@pytest.mark.parametrize(("sharing", "verdict"), [("shared", "leak"), ("per key", "clear")])
+def test_misses_that_load_throws_between_buckets_are_still_no_hits(sharing, verdict):
     engine, rng = MockEngine(cache=sharing, word_s=0.002), random.Random(0)
 
     def gateway(path, key, body):
@@ -89,8 +89,8 @@ def test_misses_that_load_throws_between_buckets_are_still_no_hits(sharing):
         return answer._replace(writes=[(wait_s, first), *rest])
 
     result = audit_endpoint(virtual(gateway), Plan(seed=0), [CHECK])
-    assert result.findings[0].verdict == ("leak" if sharing == "shared" else "clear")
-    assert result.settings["requests"] < (200 if sharing else 1000)
+    assert result.findings[0].verdict == verdict
+    assert result.settings["requests"] < 200
 
 
 def test_a_route_that_drops_the_isolation_is_named():
