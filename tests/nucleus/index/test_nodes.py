@@ -88,6 +88,8 @@ def cluster():
             command = ["unshare", "--net", *launcher, sys.executable, "-c", NODE, *options]
             node = stack.enter_context(launched("a node", command, environment))
             node.wait_for(lambda: "apart" in node.output(), 120)
+            # The network outlives a killed node and refuses connections, so no timeout is awaited.
+            stack.enter_context(Path(f"/proc/{node.pid}/ns/net").open())
             return node
 
         def wait_until_up(node):
