@@ -80,7 +80,7 @@ def main():
     parser.add_argument("sets", nargs="+", choices=["named", "random"])
     parser.add_argument("--python", help="a Python whose torch uses OpenBLAS (default: this one)")
     parser.add_argument("--core", default="", help="OpenBLAS's kernels (default: this CPU's)")
-    parser.add_argument("--seeds", type=int, nargs=2, default=[3000, 3050], metavar=("FROM", "TO"))
+    parser.add_argument("--seeds", type=int, nargs=2, default=[4000, 4050], metavar=("FROM", "TO"))
     parser.add_argument("--top", type=int, default=8)
     options = parser.parse_args()
     if options.core:

@@ -35,7 +35,7 @@ class Setup:
     pause_ms: float | None = None
 
     def repeats(self, usual: int = 5) -> tuple[int, float]:
-        return (self.passes, 0.0) if self.passes else (usual, 0.5)
+        return (self.passes, 0.0) if self.passes else (usual, 1.0)
 
 
 class Hardened(NamedTuple):

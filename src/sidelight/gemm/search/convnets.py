@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from functools import cache
 from itertools import accumulate, product
-from math import prod
+from math import log, prod
 from typing import NamedTuple
 
 from sidelight.gemm.network import Network, Node, Side, pooled, strided
@@ -129,7 +129,8 @@ class Convnets:
                 path = self._either(self._path(first, channels, side, s, own) for s in ways_down)
                 if not path:
                     continue
-                block = self._pick((at, "block"), [Block("residual", pool, (span,), order)])
+                kind = Block("residual", pool, (span,), order)
+                block = self._pick((at, "block"), [kind], self._coincidence(order))
                 if not order:
                     if self._blank or (channels,) in self._widths(last):
                         rest = self._body(following, channels, side, after)
@@ -139,6 +140,11 @@ class Convnets:
                     other_than, inner = channels if stride == 1 else 0, strided(side, stride)
                     rest = self._onward(last, projection, inner, after, other_than, width)
                     yield self._both(block, path, taps, rest)
+
+    def _coincidence(self, projection: str) -> float:
+        """A shortcut dictates sizes that plain layers match only by chance, so it costs less."""
+        sizes = len(self._priors.filter_sizes) if projection else 1
+        return -log(len(self._priors.filter_counts) * sizes)
 
     def _branching(
         self, at: int, channels: int, side: Side, style: Style, pool: str

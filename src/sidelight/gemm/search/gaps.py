@@ -13,7 +13,7 @@ from sidelight.gemm.search.layer_ranges import ProductBounds, surprise
 _LEAST_NS = {"unfold": 0.15, "pool": 0.1, "global_pool": 0.02, "add": 0.02, "concat": 0.02}
 # A fit that may price these freely takes a pooling for a stride. So both are tied to copying a
 # convolution's input in order: a strided copy costs about this much more, a pooling at least.
-_STRIDED_COPIES, _POOL_COPIES = 4, 6
+_STRIDED_COPIES, _POOL_COPIES = 4, 10
 _GAP_ERROR = 0.3
 _KINDS = ("call", "activation", "output", "operations", *_LEAST_NS)
 

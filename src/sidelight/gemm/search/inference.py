@@ -106,7 +106,13 @@ def _search(
     bounds = gather_bounds(groups, blur_ns=reading.resolution_ns)
     seen = Inference(reading, bounds, len(groups))
     try:
-        options = candidates(bounds, priors, public)
+        try:
+            options = candidates(bounds, priors, public)
+        except TooManyChoicesError:
+            if not any(bound.whole for bound in bounds):
+                raise
+            seen = replace(seen, bounds=[replace(bound, separable=True) for bound in bounds])
+            options = candidates(seen.bounds, priors, public)
         if not options and bounds[0].macs_per_ns:
             note = "Timing fitted no candidate and was left out."
             seen = replace(seen, bounds=_untimed(bounds), notes=[note])

@@ -8,7 +8,7 @@ from math import ceil, hypot, inf, log, log1p
 
 import numpy as np
 
-from sidelight.gemm.blocking import first_and_last, store_overhead
+from sidelight.gemm.blocking import Blocking, first_and_last, store_overhead
 from sidelight.gemm.decode.products import Product
 from sidelight.gemm.network import blocks
 from sidelight.gemm.trace import COLUMN_DEPTHS
@@ -18,10 +18,12 @@ from sidelight.gemm.trace import COLUMN_DEPTHS
 _FASTEST, _SLOWEST = 0.7, 2.2
 # How far the ratio of a last block's time to a whole block's may stray from that of their sizes.
 _BELOW, _ABOVE = 0.05, 0.09
+_STRAY_TAIL = 3.0  # the cost of straying further, which a few percent of true products do
 # The usual relative errors of the model. They only rank candidates, and rule none out.
 _TAIL_ERROR, _KERNEL_ERROR, _ROUGH_ERROR = 0.02, 0.04, 0.3
 _HIT_TAIL_ERROR = 0.04
-_COLD_NS = 500
+_COLUMN_ERROR, _CORNER_ERROR = 0.08, 0.025
+_CALL_NS = 250
 _PROBED_SLOWDOWN = 1.3
 """A whole call, with its packing and an observer's flushes, against its kernels alone."""
 _STREAMED = 0.6
@@ -50,12 +52,14 @@ class ProductBounds:
     """0 to leave timing out."""
     slowdown: float = 1.0
     """Of this run against the calibration. It changes the ranking, and rules nothing out."""
+    separable: bool = False
+    """Whether to judge n apart from m and k even in a small product, for a quicker search."""
     _misfits: dict[tuple[int, int | None, int], float | None] = field(default_factory=dict)
 
     @property
     def whole(self) -> bool:
         """Whether only m, n and k together can be judged, so that n may not be left as None."""
-        return bool(self.product.most_macs and self.macs_per_ns)
+        return bool(self.product.most_macs and self.macs_per_ns) and not self.separable
 
     def allows_n(self, n: int) -> bool:
         product, blocking = self.product, self.product.library.blocking
@@ -166,15 +170,16 @@ class ProductBounds:
             return self._kernel_misfit(m, n, k) if n else 0.0
         if product.n[1] > blocking.n_block:
             return 0.0
+        if n == 1 and product.library.column_ns:
+            return self._column_misfit(m, k, blocking)
         rows, last_rows = first_and_last(m, blocking.m_block)
         depth, last_depth = first_and_last(k, blocking.k_block)
         misfit = self._kernel_misfit(m, n, k) if n else 0.0
         for ratio, seen in ((last_rows / rows, self.m_tail), (last_depth / depth, self.k_tail)):
             if seen is not None:
                 low, middle, high = seen
-                if not low - _ABOVE <= ratio <= high + _BELOW:
-                    return None
-                misfit += surprise((middle - ratio) / _TAIL_ERROR)
+                misfit += surprise((middle - ratio) / hypot(_TAIL_ERROR, (high - low) / 4))
+                misfit += _STRAY_TAIL * (not low - _ABOVE <= ratio <= high + _BELOW)
         if self._strip_ns:
             unit_ns = len(blocking.strips) / self.macs_per_ns
             usual_ns = (rows + 4) * (depth + 8) * unit_ns
@@ -186,19 +191,40 @@ class ProductBounds:
             misfit += 0.0 if n else _slower(log(self._strip_ns / expected_ns) - 0.02)
         return misfit
 
+    def _column_misfit(self, m: int, k: int, blocking: Blocking) -> float:
+        """For n = 1, whose speed varies most. Whole blocks set the scale for the last ones."""
+        times = self.product.library.column_ns
+        sizes = first_and_last(m, blocking.m_block), first_and_last(k, blocking.k_block)
+        errors = []
+        for (row, panel), seen_ns in self._corners.items():
+            rows, depth = sizes[0][row], sizes[1][panel]
+            # Each row's sum is one chain of additions, and a processor overlaps short chains.
+            each_ns = float(np.interp(depth, COLUMN_DEPTHS[: len(times)], times))
+            errors.append(log(seen_ns / (rows * depth * each_ns + _CALL_NS)))
+        *others, last = errors
+        misfit = surprise((last - log(self.slowdown) + 0.04) / _COLUMN_ERROR)
+        return 1.5 * (misfit + sum(surprise((e - last) / _CORNER_ERROR) for e in others[-2:]))
+
+    @cached_property
+    def _corners(self) -> dict[tuple[int, int], float]:
+        """The fastest call on a whole (0) or last (1) block of m, and of k."""
+        assert self._cells is not None
+        fastest = self._cells.min(axis=0).astype(float)
+        if fastest.size > 1:
+            fastest[0, 0] = inf  # the first call runs cold
+        parts = slice(-2), slice(-2, None)
+        corners = {}
+        for row, panel in ((0, 0), (0, 1), (1, 0), (1, 1)):
+            calls = fastest[parts[panel], parts[row]].min(axis=0, initial=inf)
+            if len(calls := calls[calls < inf]):
+                corners[row, panel] = max(1.0, float(calls.mean() if row else calls.min()))
+        return corners
+
     def _kernel_misfit(self, m: int, n: int, k: int) -> float:
         library = self.product.library
         usual_ns = m * n * k * store_overhead(k) / self.macs_per_ns
         if n == 1 and (speed := round(library.column_macs_per_ns, 2)):
             usual_ns = m * k * store_overhead(k) / speed
-        if n == 1 and library.column_ns and library.blocking and self._cells is not None:
-            # Each row's sum is one chain of additions, and a processor overlaps short chains.
-            rows = first_and_last(m, library.blocking.m_block)[1]
-            depth = first_and_last(k, library.blocking.k_block)[1]
-            tried = COLUMN_DEPTHS[: len(library.column_ns)]
-            usual_ns = rows * depth * float(np.interp(depth, tried, library.column_ns))
-            usual_ns += _COLD_NS * (self._cells[0].size == 1) + 1
-            return _slower(log(self._last_ns / usual_ns / self.slowdown))
         return _slower(log(self.kernel_ns / usual_ns / self.slowdown))
 
     @cached_property
@@ -212,13 +238,6 @@ class ProductBounds:
             return self.span_ns
         fastest = np.fmin.reduce(self._cells)
         return max(1.0, float(np.nanmean(fastest)) * fastest.size)
-
-    @cached_property
-    def _last_ns(self) -> float:
-        """A call on one of the last two blocks of m and of k. A product's first call runs cold."""
-        assert self._cells is not None
-        fastest = self._cells[:, -2:, -2:].min(axis=(0, 1))
-        return max(1.0, float(fastest.mean() if self._cells[0].size > 2 else fastest[-1]))
 
     @cached_property
     def _cells(self) -> np.ndarray | None:
@@ -247,15 +266,9 @@ class ProductBounds:
 
     @cached_property
     def m_tail(self) -> tuple[float, float, float] | None:
-        if self._cells is None:
+        if self._cells is None or self.product.panels[0].outer < 3:
             return None
-        inner, further = self.product.panels[0]
-        # A single strip is as wide as a further block, so the first block can be compared too.
-        outer = self._cells[:, :, inner:]
-        if inner == 1 and further == 2 and self._cells.shape[1] > 1:
-            outer = self._cells[:, 1:]
-        if outer.shape[2] < 3:
-            return None
+        outer = self._cells[:, :, self.product.panels[0].inner :]
         return _spread(outer[:, :, -2:].mean(axis=2) / _low_median(outer[:, :, :-2]))
 
     @cached_property
