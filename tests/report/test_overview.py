@@ -4,7 +4,7 @@ import json
 import re
 from xml.etree import ElementTree
 
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from rich.console import Console
 
@@ -36,6 +36,7 @@ RESULTS = st.builds(
 )
 PAIRS = st.lists(st.builds(Pair, RESULTS, st.none() | RESULTS), min_size=1, max_size=3)
 GATES = st.builds(Gate, SEVERITIES, st.lists(RESULTS, max_size=2))
+CLEAR = result(finding("topic", "clear"))
 SAYS = {1: "to fix", 2: "not audited", 3: "inconclusive|[Uu]ndecided|not shown to be fixed"}
 
 
@@ -47,6 +48,7 @@ def shown(renderable):
 
 @settings(max_examples=200)
 @given(PAIRS, GATES)
+@example([Pair(CLEAR), Pair(CLEAR, result())], Gate())
 def test_no_format_reads_better_than_the_exit_code(pairs, gate):
     results = [pair.latest for pair in pairs]
     code = worst_code(map(gate.exit_code, results))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from sidelight.findings import Finding, Result
 from sidelight.report import advice
 from sidelight.report.comparison import Change, compare_results
-from sidelight.report.gate import WORST_FIRST, Gate, rank, unanswered, worst_code
+from sidelight.report.gate import INCONCLUSIVE, WORST_FIRST, Gate, rank, unanswered, worst_code
 from sidelight.text import counted, shortened
 
 LEAKING = ("new", "worse", "leak", "remaining", "unchanged")
@@ -125,7 +125,10 @@ class Overview:
             finding.verdict != "skipped" for result in results for finding in result.findings
         ):
             return "Undecided: no check ran"
-        silent = sum(not (t.entries or t.result.error) for t in self.targets)
+        silent = sum(
+            target.exit_code == INCONCLUSIVE and not target.counts.keys() & DOUBTFUL
+            for target in self.targets
+        )
         clauses = (
             (sum(counts[status] for status in LEAKING), "leak", "to fix"),
             (sum(bool(result.error) for result in results), "target", "not audited"),
