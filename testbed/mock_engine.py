@@ -60,6 +60,7 @@ class MockEngine:
     routes: tuple = ("/v1/chat/completions", "/v1/completions")
     tokens_for: object = None
     """From a prompt to the length of its answer."""
+    context_words: int = 10**6
     step_s: float = 0.02
     word_s: float = 0.002
     noise_s: float = 0.001
@@ -92,6 +93,8 @@ class MockEngine:
     def complete(self, key, body):
         prompt = body["messages"][0]["content"] if "messages" in body else body["prompt"]
         words = prompt.split()
+        if len(words) > self.context_words:
+            return plain(400, {"error": {"message": "The prompt is longer than the context."}})
         hits = self.look_up(key, body, words)
         count = min(body["max_tokens"], self.tokens_for(prompt) if self.tokens_for else 10**6)
         tokens = self.random.choices(TOKENS, k=count)

@@ -98,7 +98,8 @@ def test_a_users_function_is_audited(made_rows):
     [
         ("slow_on_one_row", 1, True),
         ("fast_on_one_row", 1, True),
-        ("slow_on_one_row_of_a_large_batch", 32, True),
+        # There are so few batches that a slow one may show as a shift first.
+        ("slow_on_one_row_of_a_large_batch", 32, False),
         ("leaks_in_batches", 4, False),
     ],
 )

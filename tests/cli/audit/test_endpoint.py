@@ -13,7 +13,8 @@ from tests.lab.engines import running
 
 BOTH = ("--api-key-env", "FIRST_KEY", "--other-key-env", "OTHER_KEY")
 FAST = ("--rate", "1000", "--effort", "quick", "--format", "json", "--seed", "0")
-INSTANT = {"step_s": 0, "noise_s": 0, "word_s": 0}
+# With no limit on prompts, a busy machine's noise could use up the budget of prompt tokens.
+INSTANT = {"step_s": 0, "noise_s": 0, "word_s": 0, "context_words": 1300}
 
 
 @pytest.fixture(autouse=True)
