@@ -88,6 +88,32 @@ def test_new_weights_are_used_and_a_copy_stays_hardened():
     assert restored.tiles_used == 1
 
 
+def test_new_weights_are_used_by_a_model_made_under_inference_mode():
+    with torch.inference_mode():
+        layer, x = harden(nn.Linear(64, 64, bias=False)), torch.randn(2, 64)
+        layer(x)
+        layer.load_state_dict({"weight": layer.weight.index_fill(0, torch.tensor(3), 0)})
+        torch.testing.assert_close(layer(x), x @ layer.weight.T)
+
+
+class Attends(nn.Module):
+    def forward(self, x):
+        return nn.functional.scaled_dot_product_attention(*[x.transpose(1, 2)] * 3)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("model", [Attends(), nn.Conv2d(4, 6, 3)])
+def test_results_lie_in_memory_as_torchs_own_do(model, layout):
+    x = torch.randn(2, 4, 5, 8).contiguous(memory_format=layout)
+    assert assert_same(model, x)(x).stride() == model(x).stride()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_tracing_cannot_undo_it_unnoticed():
+    with pytest.raises(NotImplementedError, match="untiled products"):
+        torch.jit.trace(harden(nn.Linear(4, 4)), torch.randn(2, 4))
+
+
 def test_a_model_saved_by_the_first_release_loads_and_stays_hardened():
     layer = torch.load(Path(__file__).parents[2] / "formats" / "hardened-1.pt", weights_only=False)
     assert layer(torch.ones(1, 3)).tolist() == [[3, 3]]

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._prims_common import suggest_memory_format
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -180,7 +181,9 @@ class TiledOps(TorchDispatchMode):
         filters = weight.reshape(groups, len(weight) // groups, -1)
         result: Tensor = columns.new_empty(len(weight), columns.shape[2])
         self._multiply(filters, columns, (weight, images), result.unflatten(0, (groups, -1)))
-        result = result.unflatten(1, (len(images), *places)).transpose(0, 1).contiguous()
+        result = result.unflatten(1, (len(images), *places)).transpose(0, 1)
+        layouts = {suggest_memory_format(x) for x in (images, weight)} - {torch.contiguous_format}
+        result = result.contiguous(memory_format=next(iter(layouts), torch.contiguous_format))
         return result if bias is None else result.add_(bias.view(-1, *[1] * len(axes)))
 
     def _lstm(self, steps: Tensor, *rest: Any) -> tuple[Tensor, ...]:
@@ -217,5 +220,5 @@ class TiledOps(TorchDispatchMode):
             scores += attn_mask
         weights = scores.softmax(-1) if attn_mask is None else torch._safe_softmax(scores, -1)
         result = self._mm(weights.flatten(0, 1), value.flatten(0, 1)).unflatten(0, (batch, heads))
-        # The second result serves only the backward pass.
-        return result, result.new_zeros(batch, heads, queries)
+        # Callers take views that need torch's layout. The second result serves only training.
+        return torch.empty_like(query).copy_(result), result.new_zeros(batch, heads, queries)

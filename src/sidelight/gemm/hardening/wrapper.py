@@ -57,9 +57,18 @@ def harden(
     # Every submodule, because `generate` calls a model's encoder without calling the model.
     for module in model.modules():
         forward = module.forward
-        plain = forward.__wrapped__ if isinstance(forward, _TiledForward) else forward
-        module.forward = _TiledForward(plain, hardening)
+        if isinstance(forward, _TiledForward):
+            forward = forward.__wrapped__
+        else:
+            module.register_load_state_dict_post_hook(_forget_weights)
+        module.forward = _TiledForward(forward, hardening)
     return model
+
+
+def _forget_weights(module: torch.nn.Module, _: object) -> None:
+    """Weights made under inference_mode have no version to show a change. Pickles name this."""
+    if hardening := hardening_of(module):
+        hardening.weights = CutWeights()
 
 
 @dataclass
@@ -81,6 +90,8 @@ class Hardening:
         return next((tile for tile in THIN_TILES if rows <= tile[0]), self.tile)
 
     def call(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if torch._C._get_tracing_state():
+            raise NotImplementedError("a trace of a hardened model would hold the untiled products")
         modules = list(self.model.modules())
         self.weights.refresh(modules)
         attends = any(isinstance(module, torch.nn.MultiheadAttention) for module in modules)
