@@ -35,8 +35,8 @@ from sidelight.gemm.workloads.torch_queries import from_config, from_factory
 torch.backends.mkldnn.enabled = False
 torch.backends.nnpack.set_flags(False)
 torch.set_grad_enabled(False)
-model, example, _ = (from_factory if ":" in sys.argv[2] else from_config)(sys.argv[2], None)
-with RecordingMode(example, model) as mode:
+model, (example,), _ = (from_factory if ":" in sys.argv[2] else from_config)(sys.argv[2], None)
+with RecordingMode([example], model) as mode:
     outputs = model.eval()(example)[0].shape[-1]
 for _ in range(int(sys.argv[3])):
     time.sleep(0.25)  # between two queries

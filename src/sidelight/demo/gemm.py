@@ -16,12 +16,14 @@ _SHORT_PASSES = 40  # a small network has few tiles, so noise takes more passes 
 
 def run(plan: Plan, *, full: bool) -> Pair:
     model, shape = (DEFAULT_MODEL, (_ROWS,)) if full else (_PERCEPTRON, (_ROWS, 784))
-    passes = None if full else _SHORT_PASSES
-    plain, paced = Setup(shape, 3), Setup(shape, passes, harden=True, pause_ms=_PAUSE_MS)
+    passes, budget = (None, 32_768) if full else (_SHORT_PASSES, 1792)
+    plain = Setup(shape, 3)
+    paced = Setup(shape, passes, harden=True, budget=budget, pause_ms=_PAUSE_MS)
     before, after = _audit(model, plain, plan), _audit(model, paced, plan)
     plain_s, hardened_s = (result.findings[0].details["pass_s"] for result in (before, after))
     cost = f"{hardened_s / plain_s:.2f}× the time of a pass over {_ROWS} rows"
-    return Pair(before, after, "GEMM", f"sidelight.gemm.harden(model, pause_ms={_PAUSE_MS})", cost)
+    fix = f"sidelight.gemm.harden(model, budget={budget}, pause_ms={_PAUSE_MS})"
+    return Pair(before, after, "GEMM", fix, cost)
 
 
 def _audit(model: str, setup: Setup, plan: Plan) -> Result:

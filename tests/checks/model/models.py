@@ -41,6 +41,33 @@ def paced_mlp():
     return harden(model, budget=1280, pause_ms=2), example
 
 
+def paced_without_a_budget():
+    return harden(nn.Linear(64, 64), pause_ms=1), torch.randn(8, 64)
+
+
+class Pairs(nn.Module):
+    """Takes two inputs, gives one number, and leaves its products to a part of its own."""
+
+    def __init__(self):
+        super().__init__()
+        self.part = harden(nn.Linear(64, 64), budget=1280, pause_ms=1)
+
+    def forward(self, x, y):
+        return self.part(x + y).sum()
+
+
+def wrapped_with_a_tuple():
+    return Pairs(), (torch.randn(8, 64), torch.randn(8, 64))
+
+
+def wrapped_with_a_dict():
+    return Pairs(), {"x": torch.randn(8, 64), "y": torch.randn(8, 64)}
+
+
+def hooked():
+    return harden(nn.utils.spectral_norm(nn.Linear(64, 64)), budget=BUDGET), torch.randn(8, 64)
+
+
 def lstm():
     return nn.LSTM(256, 512), torch.randn(64, 1, 256)
 

@@ -8,12 +8,13 @@ import pytest
 
 from sidelight.checks.model.gemm_shape import gemm_shape
 from sidelight.gemm.model_tracing import Served, Setup, trace_models
-from sidelight.gemm.search.priors import Priors
+from sidelight.gemm.search.priors import Priors, Public
 from testbed.gemm_shapes import first_pass
 
 pytestmark = pytest.mark.usefixtures("tracer")
 FACTORIES = ("mlp", "convnet", "hardened_mlp", "hardened_convnet", "half_hardened")
-FACTORIES += ("paced_mlp", "lstm", "hardened_lstm", "hardened_beside")
+FACTORIES += ("paced_mlp", "lstm", "hardened_lstm", "hardened_beside", "hooked")
+FACTORIES += ("paced_without_a_budget", "wrapped_with_a_tuple", "wrapped_with_a_dict")
 SMALL = Priors(max_filters=256, max_width=2048)
 
 
@@ -97,6 +98,25 @@ def test_tiles_that_keep_time_and_hold_all_the_work_are_clear(subjects):
     assert f"{64 * (784 * 1024 + 1024 * 512 + 512 * 100):,} mult" in finding.details["control"]
 
 
+def test_paced_runs_with_no_budget_count_the_layers(subjects):
+    finding = gemm_shape(evenly_timed(subjects["paced_without_a_budget"]), SMALL)
+    assert (finding.verdict, finding.severity) == ("leak", "low")
+    assert "in 3 runs" in finding.summary
+    assert "budget" in finding.fix
+
+
+@pytest.mark.parametrize("name", ["wrapped_with_a_tuple", "wrapped_with_a_dict"])
+def test_a_hardened_part_is_audited_on_the_factorys_own_arguments(subjects, name):
+    assert subjects[name].public == Public((8, 64), 1)
+    assert gemm_shape(evenly_timed(subjects[name]), SMALL).verdict == "clear"
+
+
+def test_products_beside_the_tiles_are_named_as_such(subjects):
+    finding = gemm_shape(evenly_timed(subjects["hooked"]), SMALL)
+    assert finding.verdict != "clear"
+    assert "Loop counts bound" not in finding.summary
+
+
 def test_arithmetic_outside_blas_is_listed_and_never_clear(subjects):
     subject = subjects["hardened_beside"]
     finding = gemm_shape(evenly_timed(subject), SMALL)
@@ -112,8 +132,7 @@ def test_too_few_tiles_for_the_models_arithmetic_are_not_clear(subjects):
 
 
 def test_claiming_to_be_hardened_is_not_enough(subjects):
-    claimed = replace(subjects["half_hardened"], hardened=subjects["hardened_mlp"].hardened)
-    finding = gemm_shape(claimed, SMALL)
+    finding = gemm_shape(subjects["half_hardened"], SMALL)
     assert (finding.verdict, finding.severity) == ("leak", "medium")
 
 

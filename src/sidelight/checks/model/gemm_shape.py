@@ -68,6 +68,11 @@ def gemm_shape(
         verdict, summary = _conclusion(inference, details)
         narrowed = details["score"]["among_candidates"]
         fields = {"effect": Quantity(value=inference.bits, unit="bits")} if narrowed else {}
+        if hardened and verdict == "leak" and not narrowed:
+            summary = (
+                "Not every product ran as a tile, so the others' sizes show. `harden` does not "
+                "reach the outermost module's hooks, or products made inside another kernel."
+            )
         if traced.served:
             verdict, opening = _as_served(traced.served, len(inference.bounds))
             summary = f"{opening} With all sent through BLAS, {summary[0].lower()}{summary[1:]}"
@@ -98,6 +103,7 @@ def _coverage(inference: Inference, traced: TracedModel) -> Coverage:
     if traced.hardened and inference.uniform:
         probed.append("the time of each tile, and between tiles")
         gaps["norms, activations and copies"] = "only the time that they take is seen"
+        gaps["methods other than forward"] = "they are not hardened as one call"
     if traced.served:
         gaps["oneDNN and NNPACK"] = "their loops cannot be traced"
     return Coverage.of(probed, gaps)

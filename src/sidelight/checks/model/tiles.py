@@ -43,6 +43,14 @@ def judge_tiles(
             f"{effect}. Such marks show where layers end, and widths can follow."
         )
         return "leak", summary, fields | {"severity": "low", "effect": effect, "fix": fix}
+    budgeted = hardened.budget and 0 <= tiles - hardened.budget < (RUN_TILES if paced else 1)
+    if paced and not budgeted:
+        summary = (
+            f"{opening}, in {tiles // RUN_TILES:,} runs. Each product starts a run, so their "
+            "number follows the number of layers."
+        )
+        fix = f"Harden the whole model with a budget above the {tiles:,} tiles that it needs."
+        return "leak", summary, fields | {"severity": "low", "fix": fix}
     if math.isinf(marks.detectable_ns):
         return "inconclusive", f"{opening}, but too few to be timed. Raise --passes.", fields
     detectable = fields["detectable"] = seconds(marks.detectable_ns / 1e9)
@@ -51,7 +59,7 @@ def judge_tiles(
         advice = "Raise --passes, or use a quieter machine."
         summary = f"{opening}, but only a delay of {detectable} would have shown. {advice}"
         return "inconclusive", summary, fields
-    shown = "the budget" if hardened.budget else "the total work"
+    shown = "the budget" if budgeted else "the total work"
     summary = (
         f"{opening}, and none stands out in time; a delay of {detectable} would have shown. Their "
         f"number shows {shown}."

@@ -61,4 +61,7 @@ def _why_empty(log: EventLog) -> str:
             f"loaded {name}, an unknown BLAS build that is not covered: the tracer knows "
             "OpenBLAS built with DYNAMIC_ARCH, and MKL"
         )
-    return "made no float32 or float64 matrix products through BLAS, so there is nothing to trace"
+    return (
+        "made no float32 or float64 matrix products through BLAS, so there is nothing to trace; "
+        "for a quantised or 16-bit model, audit its float32 form, which has the same sizes"
+    )

@@ -1,8 +1,8 @@
 """Child process: loads the audited torch model and answers a few queries with it."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils._pytree import tree_leaves
@@ -16,6 +16,25 @@ from sidelight.gemm.workloads.torch_truth import RecordingMode
 DEFAULT_TOKENS = 128
 
 
+class Query(NamedTuple):
+    """A model, and the arguments to call it with."""
+
+    model: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def ask(self) -> Any:
+        return self.model(*self.args, **self.kwargs)
+
+    @property
+    def inputs(self) -> list[torch.Tensor]:
+        return _tensors((self.args, self.kwargs))
+
+
+def _tensors(value: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
 def run(job: dict[str, Any]) -> dict[str, Any]:
     torch.manual_seed(0)
     models = [_serve(name, factory, job) for name, factory in job["models"]]
@@ -23,32 +42,32 @@ def run(job: dict[str, Any]) -> dict[str, Any]:
 
 
 def _serve(name: str, factory: bool, job: dict[str, Any]) -> dict[str, Any]:
-    model, example, extra = (from_factory if factory else from_config)(name, job["input"])
-    model.eval()
+    query = (from_factory if factory else from_config)(name, job["input"])
+    with suppress(NotImplementedError):  # an exported model keeps the mode that it had
+        query.model.eval()
     if job["harden"]:
-        harden(model, budget=job["budget"], pause_ms=job["pause_ms"])
-    hardening, query = hardening_of(model), [lambda: model(example, **extra)]
+        harden(query.model, budget=job["budget"], pause_ms=job["pause_ms"])
+    hardening = next(filter(None, map(hardening_of, query.model.modules())), None)
     with torch.no_grad():
         # Torch's settings are its own or the factory's here: only such passes earn a verdict.
         [passes] = [as_served] = timed_rounds(
-            query, *(job["hardened_passes"] if hardening else (1, 0))
+            [query.ask], *(job["hardened_passes"] if hardening else (1, 0))
         )
         with _through_blas():
-            with unhardened(), RecordingMode(example, model) as mode:
-                output = model(example, **extra)
+            with unhardened(), RecordingMode(query.inputs, query.model) as mode:
+                shape = next((answer.shape or (1,) for answer in _tensors(query.ask())), None)
             mode.alive.clear()
             if not hardening:
                 keep_memory()
-                [passes] = timed_rounds(query, *job["passes"])
-    answer = next((leaf for leaf in tree_leaves(output) if isinstance(leaf, torch.Tensor)), None)
-    public_input = _public(example)
+                [passes] = timed_rounds([query.ask], *job["passes"])
+    public_input = _public(query.inputs[0])
     return {
         "passes": passes,
         "as_served": as_served[0],
         "input": public_input,
-        "outputs": None if answer is None else answer.shape[1 if answer.dim() == 4 else -1],
+        "outputs": shape and shape[1 if len(shape) == 4 else -1],
         "hardening": hardening
-        and [hardening.tile_for([example], extra), hardening.budget, hardening.pause_ms],
+        and [hardening.tile_for(query.args, query.kwargs), hardening.budget, hardening.pause_ms],
         "unaccounted": mode.unaccounted(),
         "truth": mode.recorder.truth(public_input),
     }
@@ -82,15 +101,18 @@ def _example(shape: list[int]) -> torch.Tensor:
     return torch.randn([1, *shape] if len(shape) == 3 else shape)
 
 
-def from_factory(name: str, shape: list[int] | None) -> tuple[Any, torch.Tensor, dict[str, Any]]:
-    """The model, an input for it, and the other arguments that it needs."""
+def from_factory(name: str, shape: list[int] | None) -> Query:
     made = load_named(name)()
     model, example = made if isinstance(made, tuple) and len(made) == 2 else (made, None)
     if not isinstance(model, torch.nn.Module):
         raise SidelightError(f'"{name}" returned {type(model).__name__}, not a torch.nn.Module')
-    if shape or not isinstance(example, torch.Tensor):
-        example = _example(shape or _usual_input(model, name))
-    return model, example, {}
+    if isinstance(example, Mapping):
+        given = Query(model, (), dict(example))
+    else:
+        given = Query(model, example if isinstance(example, tuple) else (example,), {})
+    if given.inputs and not shape:
+        return given
+    return Query(model, (_example(shape or _usual_input(model, name)),), {})
 
 
 def _usual_input(model: Any, name: str) -> list[int]:
@@ -115,7 +137,7 @@ def _usual_input(model: Any, name: str) -> list[int]:
     )
 
 
-def from_config(name: str, shape: list[int] | None) -> tuple[Any, torch.Tensor, dict[str, Any]]:
+def from_config(name: str, shape: list[int] | None) -> Query:
     """Shapes do not depend on the weights, so none are downloaded or unpickled."""
     config = load_pretrained("AutoConfig", name)
     import transformers
@@ -126,5 +148,5 @@ def from_config(name: str, shape: list[int] | None) -> tuple[Any, torch.Tensor, 
     model = build(config).float()
     example = _example(shape or _usual_input(model, name))
     if getattr(config, "is_encoder_decoder", False) and not example.is_floating_point():
-        return model, example, {"decoder_input_ids": example}
-    return model, example, {}
+        return Query(model, (example,), {"decoder_input_ids": example})
+    return Query(model, (example,), {})

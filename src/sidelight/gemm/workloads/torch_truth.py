@@ -14,9 +14,9 @@ _POOLS = {"max_pool2d_with_indices", "max_pool2d", "avg_pool2d", "_adaptive_avg_
 
 
 class RecordingMode(TorchDispatchMode):
-    def __init__(self, example: torch.Tensor, model: torch.nn.Module) -> None:
+    def __init__(self, examples: list[torch.Tensor], model: torch.nn.Module) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.recorder = Recorder(id(example))
+        self.recorder = Recorder(id(examples[0]))
         self.alive: list[torch.Tensor] = []  # an id is reused once its tensor is freed
         self._unread = {
             _storage(weight): name
@@ -24,6 +24,8 @@ class RecordingMode(TorchDispatchMode):
             if weight.squeeze().dim() > 1
         }
         self._outside: dict[str, str] = {}
+        # For each storage that depends on the input: its values, not counting broadcast copies.
+        self._varying = {_storage(example): example.numel() for example in examples}
 
     def unaccounted(self) -> dict[str, str]:
         """Arithmetic that need not have run as a matrix product, and why."""
@@ -60,7 +62,23 @@ class RecordingMode(TorchDispatchMode):
             and "norm" not in name
         ):
             self._outside[name] = "its loops follow its sizes, and are no matrix product's"
-        elif name == "aten::mul.Tensor" and _multiplies_out(inputs, outputs[0]):
+        self._follow_input(func, inputs, outputs)
+
+    def _follow_input(
+        self, func: Any, inputs: list[torch.Tensor], outputs: list[torch.Tensor]
+    ) -> None:
+        """Notes where each value of an activation meets a whole row of a fixed matrix."""
+        sizes = [min(x.numel(), self._varying.get(_storage(x), 0)) for x in inputs]
+        if not (any(sizes) and outputs):
+            return
+        pointwise = torch.Tag.pointwise in func.tags
+        self._varying |= {_storage(x): max(sizes) if pointwise else x.numel() for x in outputs}
+        fixed = (x for x, size in zip(inputs, sizes, strict=True) if not size)
+        if (
+            func.name() in ("aten::mul.Tensor", "aten::sub.Tensor")
+            and 1 < max(sizes) < outputs[0].numel()
+            and any(x.is_floating_point() and x.squeeze().dim() > 1 for x in fixed)
+        ):
             self._outside["a product written as mul and sum"] = "it calls no BLAS routine"
 
     def _record(self, op: str, args: Any, inputs: list[torch.Tensor], output: torch.Tensor) -> None:
@@ -86,10 +104,3 @@ class RecordingMode(TorchDispatchMode):
 
 def _storage(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else 0
-
-
-def _multiplies_out(inputs: list[torch.Tensor], output: torch.Tensor) -> bool:
-    """Whether a weight matrix is broadcast against something: each value meets a row or column."""
-    weights = (x if x._base is None else x._base for x in inputs)
-    matrix = any(isinstance(w, torch.nn.Parameter) and w.squeeze().dim() > 1 for w in weights)
-    return matrix and any(1 < tensor.numel() < output.numel() for tensor in inputs)
