@@ -10,7 +10,7 @@ from sidelight.stats import Plan
 
 _PERCEPTRON = "sidelight.demo.perceptron:network"
 _ROWS = 192  # with 128, MKL on Intel CPUs packs none of distilgpt2's layers
-_PAUSE_MS = 8
+_PAUSE_MS = 16
 _SHORT_PASSES = 40  # a small network has few tiles, so noise takes more passes to rule out
 
 

@@ -50,6 +50,19 @@ def test_pauses_that_nearly_all_overrun_are_not_taken_for_even():
     assert found.count or found.detectable_ns > 500e3
 
 
+@pytest.mark.parametrize(("passes", "share"), [(12, 0.8), (40, 0.4)])
+def test_a_pause_that_overruns_in_only_some_passes_is_found(passes, share):
+    overruns = np.outer(np.arange(passes) < share * passes, np.arange(TILES) == 80)
+    found = marks(0, 1e6 * overruns, passes)
+    assert (found.count, found.largest_ns) == (1, pytest.approx(1e6, rel=0.05))
+
+
+def test_overruns_too_common_to_stand_out_still_leave_the_times_uneven():
+    rng, places = np.random.default_rng(0), np.arange(TILES)
+    overruns = (rng.random((12, TILES)) < 0.7) & (places % (2 * RUN) == 0)
+    assert marks(0, 1e6 * overruns).unevenness_ns > 900e3 > 10 * marks(0).unevenness_ns
+
+
 def test_one_pass_can_show_nothing():
     found = marks(0, 1e6 * (np.arange(TILES) == 83), passes=1)
     assert (found.count, found.detectable_ns) == (0, math.inf)

@@ -55,7 +55,12 @@ def judge_tiles(
         return "inconclusive", f"{opening}, but too few to be timed. Raise --passes.", fields
     detectable = fields["detectable"] = seconds(marks.detectable_ns / 1e9)
     tile_s = (passes[0][-1].end - passes[0][0].start) / tiles / 1e9
-    if detectable.value > (plan.min_effect or MIN_EFFECT).at(tile_s):
+    least_s = (plan.min_effect or MIN_EFFECT).at(tile_s)
+    if (uneven := seconds(marks.unevenness_ns / 1e9)).value > least_s:
+        advice = f"Raise {'pause_ms or ' * paced}--passes, or use a quieter machine."
+        summary = f"{opening}, but some are usually {uneven} later than others. {advice}"
+        return "inconclusive", summary, fields
+    if detectable.value > least_s:
         advice = "Raise --passes, or use a quieter machine."
         summary = f"{opening}, but only a delay of {detectable} would have shown. {advice}"
         return "inconclusive", summary, fields
