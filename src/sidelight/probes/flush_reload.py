@@ -92,19 +92,21 @@ def _calibrate_pair(copy: PrivateCopy, observer: int, subject: int) -> Calibrati
                 reloads = (copy.address, _CALIBRATION_PAUSE_CYCLES, out, _RELOADS)
                 with _running(observer, lambda _, given=reloads: native().time_reloads(*given)):
                     pass
-    hits, misses = np.sort(cycles.reshape(2, -1), axis=1)
+    return calibration_from(observer, subject, *cycles.reshape(2, -1))
+
+
+def calibration_from(
+    observer: int, subject: int, hits: NDArray[np.uint64], misses: NDArray[np.uint64]
+) -> Calibration:
+    """Other lines may lie in nearer memory, so the threshold keeps well below these misses."""
+    hits, misses = np.sort(hits), np.sort(misses)
     thresholds = np.unique(hits) + 1
     hit_rate, false_rate = (np.searchsorted(c, thresholds) / len(c) for c in (hits, misses))
-    best = int(np.argmax(hit_rate - 10 * false_rate))
-    return Calibration(
-        observer,
-        subject,
-        float(np.median(hits[hits < thresholds[best]])),
-        float(np.median(misses)),
-        int(thresholds[best]),
-        float(hit_rate[best]),
-        float(false_rate[best]),
-    )
+    best = thresholds[np.argmax(hit_rate - 10 * false_rate)]
+    hit, miss = float(np.median(hits[hits < best])), float(np.median(misses))
+    below = int(min(best, (hit + miss) / 2 + 1))
+    rates = (float(np.mean(cycles < below)) for cycles in (hits, misses))
+    return Calibration(observer, subject, hit, miss, below, *rates)
 
 
 @contextmanager
