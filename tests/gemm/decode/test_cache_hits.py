@@ -1,10 +1,11 @@
-"""From cache hits to products. The hits are simulated, but for one recording."""
+"""From cache hits to products. The hits are simulated, but for two recordings."""
 
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from sidelight.gemm.blocking import Blocking
 from sidelight.gemm.decode.cache_hits import PAUSE_NS, ROUND_NS, queries_in_sight
 from sidelight.gemm.network import Node
 from sidelight.gemm.search.inference import infer
@@ -70,17 +71,26 @@ def test_a_network_is_found_despite_echoes_false_hits_and_lost_boundaries():
     ]
 
 
-def test_vgg16_is_among_the_first_sixteen_from_measured_hits():
-    """Eight queries, recorded by Flush+Reload on an AMD EPYC with OpenBLAS's AVX2 kernels."""
+COOPERLAKE = Blocking("openblas", 384, 65136, 512, (1, 1, 1, 1, 2, 2, 2, 2, 3, 3, 3, 1))
+RECORDINGS = {
+    "vgg16-hits.npz": Library("OpenBLAS", "HASWELL", "float32", HASWELL, 59.0),
+    "vgg16-avx512-hits.npz": Library(
+        "OpenBLAS", "COOPERLAKE", "float32", COOPERLAKE, 55.5, 14.9, 10**6
+    ),
+}
+
+
+@pytest.mark.parametrize("name", RECORDINGS)
+def test_vgg16_is_among_the_first_sixteen_from_measured_hits(name):
+    """Eight queries each, recorded by Flush+Reload on AMD EPYCs."""
     nodes = []
     for filters, repeats in ((64, 2), (128, 2), (256, 3), (512, 3), (512, 3)):
         nodes += [conv(len(nodes) + at, filters) for at in range(repeats)]
         nodes.append(Node("pool", (len(nodes),)))
     nodes += [Node("dense", (len(nodes) + at,), n) for at, n in enumerate((4096, 4096, 1000))]
-    with np.load(Path(__file__).with_name("vgg16-hits.npz")) as hits:
+    with np.load(Path(__file__).with_name(name)) as hits:
         times, lines = 500 * np.cumsum(hits["waits"], dtype=np.int64), hits["routines"]
-    library = Library("OpenBLAS", "HASWELL", "float32", HASWELL, 59.0)
-    found = inferred(times, lines, library, Public((3, 224, 224), 1000))
+    found = inferred(times, lines, RECORDINGS[name], Public((3, 224, 224), 1000))
     assert network(*nodes, shape=(3, 224, 224)) in [best.architecture for best in found.best]
 
 

@@ -156,8 +156,11 @@ def _unpacked(between: Events, *, small: bool) -> Iterator[Sighting]:
     """Products that skip the loops. A measured one shows only as a permit with no buffer."""
     rows = between[["routine", "start", "end"]].tolist()
     following = [*between["start"][1:].tolist(), inf]
+    taken = -inf
     for (routine, start, end), next_start in zip(rows, following, strict=False):
+        taken = start if routine == Routine.ALLOC else taken
+        alone = min(start - taken, next_start - start) > 8 * ROUND_NS
         if routine in UNPACKED and end > start:
             yield Sighting(start, end, unpacked=Routine(routine))
-        elif small and routine == Routine.PERMIT and next_start - start > 8 * ROUND_NS:
+        elif small and routine == Routine.PERMIT and alone:
             yield Sighting(start, start + ROUND_NS, unpacked=Routine.SMALL)

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 _Flags = NDArray[np.bool_]
 _BLOCK, _STRIP, _KERNEL = range(3)
 _LONG_BEATS = 2.2
+_BRIEFEST_BLOCK = 0.2  # of the usual: the last blocks of m and of k are each at least half as large
 _ECHO_PROBES = 1.7
 """A line that is hit once is often hit again in the next round of probes."""
 
@@ -37,7 +38,9 @@ def read_steps(blocks: list[int], strips: list[int], kernels: list[int], blur_ns
     """From when each routine was seen: the two that pack, and the kernel."""
     echo_ns = _ECHO_PROBES * blur_ns
     distinct = _thinned(kernels, lambda *_: echo_ns)
-    beat_ns = _beat(strips, distinct, echo_ns)
+    strips, apart_from_blocks = _unshadowed(strips, blocks, distinct, blur_ns)
+    beat_ns = _beat(apart_from_blocks, distinct, echo_ns)
+    strips = _in_rhythm(strips, beat_ns) if beat_ns > 2 * echo_ns else strips
 
     def among_strips(time: float) -> bool:
         at = bisect_right(strips, time)
@@ -52,7 +55,7 @@ def read_steps(blocks: list[int], strips: list[int], kernels: list[int], blur_ns
         return strip_ns if among_strips(last) or among_strips(time) else block_ns
 
     lines = _thinned(blocks, least_ns), _thinned(strips, lambda *_: strip_ns)
-    seen = _paired([*lines, _thinned(kernels, least_ns)], beat_ns)
+    seen = _paired([*lines, _thinned(kernels, least_ns)], beat_ns, echo_ns)
     (opens, has_strip, timed), times = (seen >= 0).T, seen.max(axis=1)
     block = ~has_strip
     if beat_ns:
@@ -61,7 +64,53 @@ def read_steps(blocks: list[int], strips: list[int], kernels: list[int], blur_ns
         alone = np.convolve(has_strip, np.ones(5))[2:-2] < 2
         block = (long & (opens | block)) | alone
     block[0] = False
-    return Steps(times, block, opens, timed, float(1 - np.mean(timed & (opens | has_strip))))
+    missed = float(1 - np.mean(timed & (opens | has_strip)))
+    block |= _strays(block)
+    kept = _lasting(times, block, timed)
+    return Steps(times[kept], block[kept], opens[kept], timed[kept], missed)
+
+
+def _strays(block: _Flags) -> _Flags:
+    """Runs of strips, deep among blocks, that are too short to be a panel's, as the first is."""
+    edges = np.flatnonzero(np.diff(block, prepend=True, append=True)).reshape(-1, 2)
+    panel, strays = edges[0, 1], np.zeros_like(block)
+    for first, end in edges[1:].tolist():
+        among_blocks = block[max(0, first - 2) : first].all() and block[end : end + 2].all()
+        strays[first:end] = panel >= 4 and end - first <= min(panel / 2, 8) and among_blocks
+    return strays
+
+
+def _lasting(times: NDArray[np.int64], block: _Flags, timed: _Flags) -> _Flags:
+    """Not the blocks that are over, or that come, too soon. Such a step is another's false hit."""
+    waits = np.diff(times)
+    if block[:-1].sum() < 4:
+        return np.ones_like(block)
+    brief = np.append(timed[1:] & (waits < _BRIEFEST_BLOCK * np.median(waits[block[:-1]])), False)
+    lone_strip = ~block & np.append(True, block[:-1]) & np.append(block[1:], True)
+    return np.asarray(~(block & (brief | np.append(False, (brief & lone_strip)[:-1]))))
+
+
+def _unshadowed(
+    strips: list[int], blocks: list[int], kernels: list[int], blur_ns: int
+) -> tuple[list[int], list[int]]:
+    """Packing a block can fetch the code that packs strips, which may lie beside its own.
+
+    Returns the hits on strips, with only the last of those during such a packing, and with none.
+    """
+    times = np.array(strips, np.int64)
+    step, block_step = (np.searchsorted(kernels, hits) for hits in (times, blocks))
+    began = np.full(len(kernels) + 1, np.inf)
+    np.minimum.at(began, block_step, blocks)
+    shadowed = times >= began[step] - 1.5 * blur_ns
+    is_last = np.diff(step, append=len(kernels) + 1) > 0
+    return times[is_last | ~shadowed].tolist(), times[~shadowed].tolist()
+
+
+def _in_rhythm(strips: list[int], beat_ns: float) -> list[int]:
+    """Those that have another about a beat or two away."""
+    reach = beat_ns * np.array([-_LONG_BEATS, -0.25, 0.25, _LONG_BEATS])
+    bounds = np.searchsorted(strips, np.add.outer(reach, strips))
+    return list(np.compress((bounds[1] > bounds[0]) | (bounds[3] > bounds[2]), strips).tolist())
 
 
 def _beat(strips: list[int], kernels: list[int], echo_ns: float) -> float:
@@ -83,7 +132,7 @@ def _thinned(times: list[int], least_ns: Callable[[float, float], float]) -> lis
     return kept
 
 
-def _paired(lines: list[list[int]], beat_ns: float) -> NDArray[np.int64]:
+def _paired(lines: list[list[int]], beat_ns: float, echo_ns: float) -> NDArray[np.int64]:
     """For each step, when each of the three routines was seen in it, or -1."""
     rows: list[list[int]] = []
     for time, kind in sorted((time, kind) for kind, line in enumerate(lines) for time in line):
@@ -98,6 +147,8 @@ def _paired(lines: list[list[int]], beat_ns: float) -> NDArray[np.int64]:
             ran_on = row[_KERNEL] < 0 <= row[_STRIP]
         elif max(row[_STRIP:]) < 0:  # a block packed and never multiplied, unless time passed
             ran_on = max(following) - row[_BLOCK] < _LONG_BEATS * beat_ns
+            # A packing that takes no time is the end of this one, fetching its own first line.
+            ran_on |= following[_STRIP] >= 0 and max(following) - following[_BLOCK] <= echo_ns
         elif ran_on := min(row[_BLOCK], row[_STRIP]) >= 0 > following[_BLOCK] and (
             (row[_KERNEL] < 0 or following[_STRIP] < 0)
             and (max(row) - max(kept[-1]) < 0.75 * beat_ns or following[_STRIP] < 0)
