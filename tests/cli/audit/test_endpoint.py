@@ -114,13 +114,21 @@ def test_an_interrupted_audit_keeps_its_finished_checks(tmp_path, name):
 @pytest.mark.models
 def test_llama_cpp_leaks_and_is_told_its_own_flags(cli):
     with running(LabSettings(engine="llama-cpp", api_keys=KEYS)) as server:
-        checks = ("--checks", "counters,token-length,prompt-cache", "--api", "chat")
+        checks = ("--checks", "counters,token-length", "--api", "chat")
         run = cli("audit", "endpoint", server.url, *BOTH, *FAST, *checks, "--timeout", "600")
-    counters, lengths, cache = json.loads(run.stdout)["findings"]
+    counters, lengths = json.loads(run.stdout)["findings"]
     assert (run.code, counters["severity"], lengths["verdict"]) == (1, "high", "leak")
     assert "timings.cache_n" in counters["details"]["fields_showing_another_key"]
     assert list(counters["details"]["routes"]) == ["/slots"]
     assert "--no-slots" in counters["fix"]
     assert lengths["details"]["exact"] > 0.95
-    # A noisy machine may leave the timing undecided, but it must never clear this cache.
-    assert cache["verdict"] != "clear"
+
+
+@pytest.mark.slow
+@pytest.mark.llama_cpp
+@pytest.mark.models
+def test_llama_cpps_shared_cache_is_never_cleared(cli):
+    with running(LabSettings(engine="llama-cpp", api_keys=KEYS)) as server:
+        checks = ("--checks", "prompt-cache", "--api", "chat")
+        run = cli("audit", "endpoint", server.url, *BOTH, *FAST, *checks, "--timeout", "600")
+    assert verdicts(run.stdout)["prompt-cache"] in ("leak", "inconclusive")
