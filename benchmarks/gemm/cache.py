@@ -23,8 +23,8 @@ from sidelight.gemm.tracing.cache_observer import watch_command
 ROOT = Path(__file__).parents[2]
 # The model, its queries, and the candidates that "Cache Telepathy" leaves.
 MODELS = {
-    "resnet50": ("microsoft/resnet-50", 30, 512),
-    "vgg16": ("benchmarks.gemm.networks:vgg16", 20, 16),
+    "resnet50": ("microsoft/resnet-50", 60, 512),
+    "vgg16": ("benchmarks.gemm.networks:vgg16", 40, 16),
 }
 SERVER = """
 import json, pathlib, sys, time, types, torch

@@ -18,6 +18,7 @@ RULED_OUT = 10.0
 """Counts that cost more than this are not searched."""
 _TAILS = 8  # the degrees of freedom of a count's error
 _INDEPENDENT_PASSES = 5  # errors repeat from pass to pass, so more than this add no certainty
+_CLEANEST = 10
 _PASS_COST = 4.0  # beyond this, one pass's objection to a depth counts for less and less
 _DRIFT = np.arange(-16, 17)
 _TRIED_DEPTHS, _DEEPEST = 64, 1000
@@ -63,6 +64,8 @@ class Counts:
     def pooled(passes: Sequence["Counts"]) -> "Counts":
         if len(passes) == 1:
             return passes[0]
+        # Noise comes in spells, as the host moves the cores, so the cleaner half is enough.
+        passes = sorted(passes, key=lambda own: own.missed)[: max(_CLEANEST, len(passes) // 2)]
         weight = min(1.0, _INDEPENDENT_PASSES / len(passes))
         tried = sorted({depth for own in passes for depth in own.depths})
         worst = [max(_PASS_COST, *own.depths.values()) for own in passes]

@@ -12,10 +12,11 @@ from itertools import dropwhile
 import numpy as np
 from numpy.typing import NDArray
 
+from sidelight.gemm.decode import rhythm
+
 _Flags = NDArray[np.bool_]
 _BLOCK, _STRIP, _KERNEL = range(3)
 _LONG_BEATS = 2.2
-_BRIEFEST_BLOCK = 0.2  # of the usual: the last blocks of m and of k are each at least half as large
 _ECHO_PROBES = 1.7
 """A line that is hit once is often hit again in the next round of probes."""
 
@@ -40,7 +41,8 @@ def read_steps(blocks: list[int], strips: list[int], kernels: list[int], blur_ns
     distinct = _thinned(kernels, lambda *_: echo_ns)
     strips, apart_from_blocks = _unshadowed(strips, blocks, distinct, blur_ns)
     beat_ns = _beat(apart_from_blocks, distinct, echo_ns)
-    strips = _in_rhythm(strips, beat_ns) if beat_ns > 2 * echo_ns else strips
+    has_rhythm = beat_ns > 2 * echo_ns
+    strips = _in_rhythm(strips, beat_ns) if has_rhythm else strips
 
     def among_strips(time: float) -> bool:
         at = bisect_right(strips, time)
@@ -65,29 +67,14 @@ def read_steps(blocks: list[int], strips: list[int], kernels: list[int], blur_ns
         block = (long & (opens | block)) | alone
     block[0] = False
     missed = float(1 - np.mean(timed & (opens | has_strip)))
-    block |= _strays(block)
-    kept = _lasting(times, block, timed)
+    block |= rhythm.strays(block)
+    counts = rhythm.lasting(times, block, timed).astype(np.int64)
+    if has_rhythm:
+        # A wait that ends in a panel's opening is long without a missed step.
+        beats = rhythm.beats(times, block, timed & has_strip)
+        counts *= np.minimum(beats, 2 - (opens | np.roll(opens, -1)))
+    kept = np.repeat(np.arange(len(times)), counts)
     return Steps(times[kept], block[kept], opens[kept], timed[kept], missed)
-
-
-def _strays(block: _Flags) -> _Flags:
-    """Runs of strips, deep among blocks, that are too short to be a panel's, as the first is."""
-    edges = np.flatnonzero(np.diff(block, prepend=True, append=True)).reshape(-1, 2)
-    panel, strays = edges[0, 1], np.zeros_like(block)
-    for first, end in edges[1:].tolist():
-        among_blocks = block[max(0, first - 2) : first].all() and block[end : end + 2].all()
-        strays[first:end] = panel >= 4 and end - first <= min(panel / 2, 8) and among_blocks
-    return strays
-
-
-def _lasting(times: NDArray[np.int64], block: _Flags, timed: _Flags) -> _Flags:
-    """Not the blocks that are over, or that come, too soon. Such a step is another's false hit."""
-    waits = np.diff(times)
-    if block[:-1].sum() < 4:
-        return np.ones_like(block)
-    brief = np.append(timed[1:] & (waits < _BRIEFEST_BLOCK * np.median(waits[block[:-1]])), False)
-    lone_strip = ~block & np.append(True, block[:-1]) & np.append(block[1:], True)
-    return np.asarray(~(block & (brief | np.append(False, (brief & lone_strip)[:-1]))))
 
 
 def _unshadowed(
