@@ -20,6 +20,7 @@ _ALIGNED_LIMIT = 400
 """Aligning takes quadratic time, so longer passes vote only if they have the usual length."""
 _COMPARED_LIMIT = 24
 _MOST_JOINED = 3
+_SAME_CUT = 0.08  # as a share of the work
 
 
 def split_passes(
@@ -81,15 +82,26 @@ def _aligned(passes: list[list[Product]]) -> list[list[tuple[Product, int]]]:
     places = [_line_up(typical, own)[1] for own in ends]
     shared = Counter(at for own in places for at in own)
     # The typical pass may itself have missed, split or invented a product. So between two cuts
-    # that most passes share, the number of products is the one that most passes saw there.
+    # that most passes share, the number of products is the one that most agree on there.
     anchors = sorted(at for at, count in shared.items() if count * 2 > len(places))
     sightings: list[list[tuple[Product, int]]] = []
     for left, right in pairwise(anchors):
         pairs = zip(timed, places, strict=True)
         spans = [own[at[left] : at[right]] for own, at in pairs if left in at and right in at]
-        count = Counter(map(len, spans)).most_common(1)[0][0]
+        count = _agreed_count([[product for product, _ in span] for span in spans])
         sightings += map(list, zip(*(span for span in spans if len(span) == count), strict=True))
     return sightings
+
+
+def _agreed_count(spans: list[list[Product]]) -> int:
+    """Passes agree if they also cut at the same places: false cuts fall anywhere in a product."""
+    done = [np.cumsum([sum(_work(product)) for product in span]) for span in spans]
+    cuts = [own / own[-1:] for own in done[-_COMPARED_LIMIT:]]
+
+    def votes(own: np.ndarray) -> int:
+        return sum(len(own) == len(c) and bool(np.all(abs(own - c) < _SAME_CUT)) for c in cuts)
+
+    return len(max(cuts, key=lambda own: (votes(own), -len(own))))
 
 
 def _work(product: Product) -> tuple[float, float, float]:
