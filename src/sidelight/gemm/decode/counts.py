@@ -12,6 +12,7 @@ from statistics import median
 import numpy as np
 
 from sidelight.gemm.blocking import Blocking, Panel, Range
+from sidelight.gemm.decode.rhythm import runs
 from sidelight.gemm.decode.steps import Steps
 
 RULED_OUT = 10.0
@@ -198,10 +199,9 @@ def _depth_costs(steps: Steps) -> dict[int, float]:
 
 
 def _tails(steps: Steps) -> list[float]:
-    edges = np.flatnonzero(np.diff(steps.block, prepend=False, append=False)).reshape(-1, 2)
     return [
         float(waits[-1] / max(1, np.median(waits[-7:-2])))
-        for first, end in edges
+        for first, end in runs(steps.block)
         if end - first >= 4 and steps.timed[end - 2 : end].all()
         for waits in [np.diff(steps.times[first:end])]
     ]

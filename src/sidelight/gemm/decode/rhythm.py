@@ -4,15 +4,15 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.ndimage import median_filter
 
-_Flags = NDArray[np.bool_]
+Flags = NDArray[np.bool_]
 _BRIEFEST_BLOCK = 0.2  # of the usual: the last blocks of m and of k are each at least half as large
 _UNEVEN = 2
 """The first strips of a panel run cold, and its last are narrower."""
 
 
-def strays(block: _Flags) -> _Flags:
+def strays(block: Flags) -> Flags:
     """Runs of strips, deep among blocks, that are too short to be a panel's, as the first is."""
-    edges = _runs_of_strips(block)
+    edges = runs(~block)
     panel, found = edges[0, 1], np.zeros_like(block)
     for first, end in edges[1:].tolist():
         among_blocks = block[max(0, first - 2) : first].all() and block[end : end + 2].all()
@@ -20,7 +20,7 @@ def strays(block: _Flags) -> _Flags:
     return found
 
 
-def lasting(times: NDArray[np.int64], block: _Flags, timed: _Flags) -> _Flags:
+def lasting(times: NDArray[np.int64], block: Flags, timed: Flags) -> Flags:
     """Not the blocks that are over, or that come, too soon. Such a step is another's false hit."""
     waits = np.diff(times)
     if block[:-1].sum() < 4:
@@ -30,13 +30,13 @@ def lasting(times: NDArray[np.int64], block: _Flags, timed: _Flags) -> _Flags:
     return np.asarray(~(block & (brief | np.append(False, (brief & lone_strip)[:-1]))))
 
 
-def beats(times: NDArray[np.int64], block: _Flags, whole: _Flags) -> NDArray[np.int64]:
+def beats(times: NDArray[np.int64], block: Flags, whole: Flags) -> NDArray[np.int64]:
     """How many steps each stands for: none between two beats, and two if it took twice as long.
 
     A step that is `whole` was seen both to pack and to multiply, and is never taken for false.
     """
     counts = np.ones(len(times), np.int64)
-    for first, end in _runs_of_strips(block).tolist():
+    for first, end in runs(~block).tolist():
         waits = np.diff(times[first:end])
         if len(waits) < 2 * _UNEVEN + 1:
             continue
@@ -53,5 +53,6 @@ def beats(times: NDArray[np.int64], block: _Flags, whole: _Flags) -> NDArray[np.
     return counts
 
 
-def _runs_of_strips(block: _Flags) -> NDArray[np.intp]:
-    return np.flatnonzero(np.diff(block, prepend=True, append=True)).reshape(-1, 2)
+def runs(flags: Flags) -> NDArray[np.intp]:
+    """The start and end of each run of true values."""
+    return np.flatnonzero(np.diff(flags, prepend=False, append=False)).reshape(-1, 2)

@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 
 from sidelight.gemm.decode import rhythm
 
-_Flags = NDArray[np.bool_]
 _BLOCK, _STRIP, _KERNEL = range(3)
 _LONG_BEATS = 2.2
 _ECHO_PROBES = 1.7
@@ -25,11 +24,11 @@ _ECHO_PROBES = 1.7
 class Steps:
     times: NDArray[np.int64]
     """When each step's kernel began, or else its packing."""
-    block: _Flags
+    block: rhythm.Flags
     """Whether it multiplied a further block. The others multiplied strips."""
-    opens: _Flags
+    opens: rhythm.Flags
     """Whether the routine that packs a block was seen in it, as it is when a panel opens."""
-    timed: _Flags
+    timed: rhythm.Flags
     """Whether its kernel was seen."""
     missed: float
     """The share of steps that lack a hit."""

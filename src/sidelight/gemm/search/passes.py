@@ -88,7 +88,9 @@ def _aligned(passes: list[list[Product]]) -> list[list[tuple[Product, int]]]:
     for left, right in pairwise(anchors):
         pairs = zip(timed, places, strict=True)
         spans = [own[at[left] : at[right]] for own, at in pairs if left in at and right in at]
-        count = _agreed_count([[product for product, _ in span] for span in spans])
+        count = _agreed_count(
+            [[product for product, _ in span] for span in spans[-_COMPARED_LIMIT:]]
+        )
         sightings += map(list, zip(*(span for span in spans if len(span) == count), strict=True))
     return sightings
 
@@ -96,7 +98,7 @@ def _aligned(passes: list[list[Product]]) -> list[list[tuple[Product, int]]]:
 def _agreed_count(spans: list[list[Product]]) -> int:
     """Passes agree if they also cut at the same places: false cuts fall anywhere in a product."""
     done = [np.cumsum([sum(_work(product)) for product in span]) for span in spans]
-    cuts = [own / own[-1:] for own in done[-_COMPARED_LIMIT:]]
+    cuts = [own / own[-1:] for own in done]
 
     def votes(own: np.ndarray) -> int:
         return sum(len(own) == len(c) and bool(np.all(abs(own - c) < _SAME_CUT)) for c in cuts)
