@@ -110,12 +110,16 @@ def test_an_interrupted_audit_keeps_its_finished_checks(tmp_path, name):
     assert list(tmp_path.iterdir()) == [out]
 
 
+def audit_llama_cpp(cli, checks):
+    options = ("--checks", checks, "--api", "chat", "--timeout", "600")
+    with running(LabSettings(engine="llama-cpp", api_keys=KEYS)) as server:
+        return cli("audit", "endpoint", server.url, *BOTH, *FAST, *options)
+
+
 @pytest.mark.llama_cpp
 @pytest.mark.models
 def test_llama_cpp_leaks_and_is_told_its_own_flags(cli):
-    with running(LabSettings(engine="llama-cpp", api_keys=KEYS)) as server:
-        checks = ("--checks", "counters,token-length", "--api", "chat")
-        run = cli("audit", "endpoint", server.url, *BOTH, *FAST, *checks, "--timeout", "600")
+    run = audit_llama_cpp(cli, "counters,token-length")
     counters, lengths = json.loads(run.stdout)["findings"]
     assert (run.code, counters["severity"], lengths["verdict"]) == (1, "high", "leak")
     assert "timings.cache_n" in counters["details"]["fields_showing_another_key"]
@@ -128,7 +132,5 @@ def test_llama_cpp_leaks_and_is_told_its_own_flags(cli):
 @pytest.mark.llama_cpp
 @pytest.mark.models
 def test_llama_cpps_shared_cache_is_never_cleared(cli):
-    with running(LabSettings(engine="llama-cpp", api_keys=KEYS)) as server:
-        checks = ("--checks", "prompt-cache", "--api", "chat")
-        run = cli("audit", "endpoint", server.url, *BOTH, *FAST, *checks, "--timeout", "600")
+    run = audit_llama_cpp(cli, "prompt-cache")
     assert verdicts(run.stdout)["prompt-cache"] in ("leak", "inconclusive")
