@@ -14,6 +14,7 @@ from pathlib import Path
 from statistics import median, quantiles
 
 import httpx
+import numpy as np
 import psutil
 import uvloop
 from websockets.client import ClientProtocol
@@ -149,7 +150,8 @@ async def every(seconds, work):
     loop = asyncio.get_running_loop()
     began = loop.time()
     for turn in count():
-        await asyncio.sleep(began + turn * seconds - loop.time())
+        if (wait_s := began + turn * seconds - loop.time()) > 0 or not turn % 4:
+            await asyncio.sleep(wait_s)
         work(turn)
 
 
@@ -157,7 +159,7 @@ async def load(idle=1000, busy=500, tokens=800):
     allow_sockets(4 * (idle + busy))
     script, (sock, engine) = steady_answer(tokens), upstream_socket()
     chunks = [*(b"%x\r\n%s\r\n" % (len(data), data) for _, data in script), b"0\r\n\r\n"]
-    loop, links, writing = asyncio.get_running_loop(), [], []
+    loop, links, writing, written = asyncio.get_running_loop(), [], [], [0]
     await loop.create_server(lambda: CheapEngine(writing, chunks), sock=sock, backlog=4096)
     with running(engine) as proxy:
         uri, worker = link_uri(proxy.url, allow_http=False), psutil.Process(proxy.process.pid)
@@ -175,13 +177,15 @@ async def load(idle=1000, busy=500, tokens=800):
             for stream in writing[turn % 4 :: 4]:
                 if (chunk := next(stream.chunks, None)) and not stream.transport.is_closing():
                     stream.transport.write(chunk)
+                    written[0] += 1
 
         def sample():
             late = [proxy.metric("tick_error_seconds_bucket", le=le) for le in LATE]
             return [time.monotonic(), sum(worker.cpu_times()[:2]), time.process_time(), *late]
 
         async def samples():
-            return [*await asyncio.to_thread(sample), sum(link.received for link in links)]
+            taken = await asyncio.to_thread(sample)
+            return [*taken, sum(link.received for link in links), written[0]]
 
         clocks = [every(rates.TICK_MS / 8000, send_frames), every(0.005, send_tokens)]
         clocks = list(map(asyncio.create_task, clocks))
@@ -197,7 +201,10 @@ async def load(idle=1000, busy=500, tokens=800):
         await asyncio.sleep(1)
         before, _, after = await samples(), await asyncio.sleep(8), await samples()
         memory, streams = worker.memory_info().rss, await asyncio.to_thread(proxy.metric, "streams")
-        await asyncio.sleep(tokens / 50 - 7)
+        async with asyncio.timeout(120):  # the load may fall behind its own clock
+            while await asyncio.to_thread(proxy.metric, "streams"):
+                await asyncio.sleep(1)
+        await asyncio.sleep(1)
         for clock in clocks:
             clock.cancel()
         lost, ended = (
@@ -206,11 +213,12 @@ async def load(idle=1000, busy=500, tokens=800):
         )
         for link in links:
             link.transport.abort()
-    wall_s, cpu_s, own_s, *late, beats, size = (b - a for a, b in zip(before, after, strict=True))
+    wall_s, cpu_s, own_s, *late, beats, size, sent = np.subtract(after, before)
     texts = [await link.text() for link in links[:busy:10]]
     print(f"{len(links)} links, with {streams:.0f} streams: {lost} lost, {ended:.0f} answers ended")
     print(f"  {texts.count(characters(script)[0])} of {len(texts)} sampled answers are intact")
     print(f"  {cpu_s / wall_s:.0%} of a core, {memory / 1e6:.0f} MB")
+    print(f"  {sent / wall_s / busy:.0f} tokens a second on each busy link")
     print(f"  the load itself took {own_s / wall_s:.0%} of a core")
     print(f"  {size / wall_s / len(links):,.0f} bytes a second from the proxy on each link")
     print("  beats done within 2, 5, 10, 20 ms:", ", ".join(f"{n / beats:.1%}" for n in late))

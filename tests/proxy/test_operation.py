@@ -193,7 +193,7 @@ def test_a_fast_upstream_is_held_back(upstream, proxy):
 def test_bad_requests_are_refused(limited, body, status):
     response = CLIENT.post(limited.url + CHAT, content=body)
     assert response.status_code == status
-    assert response.json()["error"]["message"].startswith("sidelight proxy: the request")
+    assert response.json()["error"]["message"].startswith("sidelight: the request")
 
 
 def test_an_endless_event_is_an_error(upstream, limited):

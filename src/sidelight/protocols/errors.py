@@ -26,7 +26,7 @@ def error_event(api: str | None, code: str, message: str, sequence_number: int) 
 
 
 def _error(api: str | None, status: int, code: str, message: str) -> Json:
-    message = f"sidelight proxy: {message}"
+    message = f"sidelight: {message}"
     if api and api.startswith("ollama"):
         return {"error": message, "code": code}
     if api == "messages":

@@ -31,6 +31,7 @@ from sidelight.proxy.offload import Offload
 from sidelight.proxy.policy.alerts import ACCEPTANCE, SWEEP_VARIANTS, Alerts, sketch
 from sidelight.proxy.policy.capacity import Claim
 from sidelight.proxy.policy.forms import rewrite_form
+from sidelight.proxy.policy.isolation.context_check import Asker, ContextCheck
 from sidelight.proxy.policy.isolation.embedding_times import EmbeddingTimes
 from sidelight.proxy.policy.isolation.marks import Marks
 from sidelight.proxy.policy.isolation.optional_fields import REFUSING_STATUSES, Refusals, refused_in
@@ -101,6 +102,7 @@ class Relay:
         self._settings, self._routes, self._upstream = settings, routes, upstream
         self._metrics, self._scheduler, self._alerts = metrics, scheduler, Alerts()
         self._offload, self._state = Offload(), State(settings.state_folder)
+        self._context = ContextCheck(upstream, self._offload)
         self._refusals, self._shared_keys = Refusals(), SharedKeys()
         self._owners = Owners(self._state, settings.origin.authority)
         self._embedding_times = EmbeddingTimes(self._state, settings.origin.authority)
@@ -233,6 +235,8 @@ class Relay:
             fields.insert(0, (b"content-type", sent.content_type))
         method, target, tenant = request.method, request.target, incoming.tenant.label
         forget = incoming.sending(sent.body)
+        if sent.isolated.may_be_cut:
+            await self._context.check(sent.body, route.api, sent.model, Asker(tenant, fields))
         reply = await self._upstream.ask(method, target, fields, sent.body, tenant, forget)
         sent.body.clear()
         return reply, asked

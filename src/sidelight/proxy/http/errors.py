@@ -10,13 +10,9 @@ class Refusal(Exception):
 
 
 class UpstreamError(Exception):
-    def __init__(self, code: str, message: str) -> None:
+    def __init__(self, code: str, message: str, status: int | None = None) -> None:
         super().__init__(message)
-        self.code = code
-
-    @property
-    def status(self) -> int:
-        return 504 if self.code == "upstream_timeout" else 502
+        self.code, self.status = code, status or (504 if code == "upstream_timeout" else 502)
 
 
 def out_of_files() -> Refusal:

@@ -110,7 +110,7 @@ def _why_refused(response: Response | None) -> str:
         return "the server at that address did not answer in HTTP; check the proxy's URL"
     status = response.status_code
     said = inside(inside(load_object(bytes(response.body)), "error"), "message")
-    if isinstance(said, str) and said.startswith("sidelight proxy: "):
+    if isinstance(said, str) and said.startswith("sidelight: "):
         return f"it was refused with {status} ({printable(said[:200])})"
     if status in (401, 403):
         return f"it was refused with {status}; if a gateway asks for a key, see --api-key-env"

@@ -63,6 +63,8 @@ class Isolated(NamedTuple):
     echoes: Echoes | None = None
     inputs: Inputs | None = None
     """The hashed inputs of an embedding or a similar request that cannot be tagged."""
+    may_be_cut: bool = False
+    """Whether an upstream that truncates long prompts could drop the tag."""
 
 
 class Rewritten(NamedTuple):
@@ -98,6 +100,13 @@ def rewrite(body: Body, rules: Rules) -> Rewritten:
         request = read_fields(request, rules.route, reading)
         refused = {name for of_model, name in rules.refused if of_model == model}
         isolated = _isolate(request, reading, rules, refused)
+        if (
+            api
+            and reading.for_a_tag
+            and truncation.may_be_cut(request, len(body), reading, api.name)
+        ):
+            added = truncation.forbid_at_a_gateway(request, refused)
+            isolated = isolated._replace(optional=(*isolated.optional, *added), may_be_cut=True)
     if api and policy.max_draft is not None:
         cap_draft_window(request, policy.max_draft)
     return Rewritten(

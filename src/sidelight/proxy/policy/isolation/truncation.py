@@ -2,13 +2,13 @@
 
 Most engines reject a prompt that exceeds their context, and the proxy asks the others to do so. An
 engine that cannot be asked drops the oldest messages but keeps system messages, so the tag is
-repeated in one.
+repeated in one. If that is not enough, it cuts tokens, which `context_check` prevents.
 """
 
 from collections.abc import Set
 
-from sidelight.protocols.requests.shapes import ReadContext
-from sidelight.protocols.wire_json import Json, dump
+from sidelight.protocols.requests.shapes import Holds, ReadContext
+from sidelight.protocols.wire_json import Json, dump, padded_size
 from sidelight.proxy.policy.isolation.media import MEDIA_FIELDS
 from sidelight.proxy.policy.isolation.optional_fields import (
     FIRST_SYSTEM_MESSAGE,
@@ -17,6 +17,23 @@ from sidelight.proxy.policy.isolation.optional_fields import (
 from sidelight.proxy.policy.isolation.tagging import Tagger
 
 _ALWAYS_FITS_BYTES = 1024
+
+
+def may_be_cut(request: Json, body_bytes: int, reading: ReadContext, api: str) -> bool:
+    """Return whether a prompt could be too long, on an API that has no field to forbid a cut."""
+    has_media = any(place.value for place in reading.holding(Holds.IMAGE))
+    # A small body may be mostly the client's padding.
+    size = len(dump(request)) if _ALWAYS_FITS_BYTES < body_bytes <= padded_size(1) else body_bytes
+    is_settled = api.startswith("ollama") or "truncate" in reading.allowed
+    return (size > _ALWAYS_FITS_BYTES or has_media) and not is_settled
+
+
+def forbid_at_a_gateway(request: Json, refused: Set[str]) -> list[str]:
+    """Add what makes LiteLLM tell Ollama not to truncate, and return the names of the additions."""
+    if not refused.isdisjoint(names := ["extra_body", "truncate"]):
+        return []
+    request["extra_body"] = {"truncate": False}
+    return names
 
 
 def keep_tag(request: Json, reading: ReadContext, tagger: Tagger, refused: Set[str]) -> list[str]:
