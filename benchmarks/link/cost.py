@@ -122,10 +122,11 @@ class CheapLink(asyncio.Protocol):
 
     async def text(self):
         """What came, read only once the measurement is over."""
-        self.websocket.receive_data(b"".join(self.reads))
+        if self.reads:
+            self.websocket.receive_data(b"".join(self.reads))
         for event in self.websocket.events_received():
             self.streams.unpack(getattr(event, "data", b""))
-        if self.stream.ending is not Kind.END:
+        if not self.stream or self.stream.ending is not Kind.END:
             return None
         _, *parts = ResponseReader().feed(await self.stream.read())
         return characters([(0, b"".join(parts))])[0]
@@ -191,12 +192,13 @@ async def load(idle=1000, busy=500, tokens=800):
         clocks = list(map(asyncio.create_task, clocks))
         for number in range(idle + busy):
             _, link = await loop.create_connection(lambda: CheapLink(uri), uri.host, uri.port)
-            link.reads = [] if number < busy and not number % 10 else None
+            link.reads = [] if number >= idle and not number % 10 else None
             links.append(link)
             await asyncio.sleep(0.001)
-        await asyncio.sleep(1)
-        for number, link in enumerate(links[:busy]):
-            link.ask(number)
+        await asyncio.sleep(2)
+        for number, link in enumerate(links[idle:]):
+            if link.websocket.state is State.OPEN:
+                link.ask(number)
             await asyncio.sleep(0.008)
         await asyncio.sleep(1)
         before, _, after = await samples(), await asyncio.sleep(8), await samples()
@@ -214,7 +216,7 @@ async def load(idle=1000, busy=500, tokens=800):
         for link in links:
             link.transport.abort()
     wall_s, cpu_s, own_s, *late, beats, size, sent = np.subtract(after, before)
-    texts = [await link.text() for link in links[:busy:10]]
+    texts = [await link.text() for link in links if link.reads is not None]
     print(f"{len(links)} links, with {streams:.0f} streams: {lost} lost, {ended:.0f} answers ended")
     print(f"  {texts.count(characters(script)[0])} of {len(texts)} sampled answers are intact")
     print(f"  {cpu_s / wall_s:.0%} of a core, {memory / 1e6:.0f} MB")

@@ -12,7 +12,8 @@ class Metrics:
         self.requests = self._counter("requests", "Requests by outcome.", "route", "outcome")
         self.alerts = self._counter(
             "alerts",
-            "Alerts of a draft-oracle attack or of an API key that several users share.",
+            "Alerts of a draft-oracle attack, an API key that several users share, or too many "
+            "links.",
             "kind",
         )
         self.sent_bytes = self._counter(
@@ -49,7 +50,7 @@ class Metrics:
             registry=self.registry,
         )
         self.start_delay, self.end_delay = delays.labels("start"), delays.labels("end")
-        for kind in ("acceptance", "sweep", "shared_key"):
+        for kind in ("acceptance", "sweep", "shared_key", "link_overload"):
             self.alerts.labels(kind)  # so that the first alert is an increase from zero
 
     def _counter(self, name: str, meaning: str, *labels: str) -> Counter:

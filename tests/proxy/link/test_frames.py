@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from websockets.protocol import Protocol, Side
 
 from sidelight.proxy.link import history, rates
+from sidelight.proxy.link.overload import LinkLimit
 from sidelight.proxy.link.responses import Head, ResponseReader, ResponseWriter
 from sidelight.proxy.link.streams import WINDOW_BYTES, Kind, LinkError, Streams
 from sidelight.proxy.link.wire import Wire
@@ -181,5 +182,26 @@ def test_kept_requests_stay_within_their_budget_even_while_in_use():
         in_use.clear()
         store.keep(b"f", None, third)
         assert list(store.entries) == [b"f"]
+
+    asyncio.run(run())
+
+
+def test_a_worker_takes_fewer_links_only_while_its_timers_do_not_run():
+    async def run():
+        now = Mock(return_value=0)
+        limit = LinkLimit(1500, now)
+        assert not limit.review(1400)
+        await asyncio.sleep(0.2)
+        now.return_value = 5  # the timer has fired, so the time that passed does not count
+        assert not limit.review(1400)
+        assert (limit.links, limit.is_overloaded) == (1500, False)
+        now.return_value = 6
+        assert limit.review(1400)
+        assert (limit.links, limit.is_overloaded) == (1260, True)
+        await asyncio.sleep(0.2)
+        assert not limit.is_overloaded
+        now.return_value = 60
+        assert not limit.review(10)
+        assert limit.links == 1500
 
     asyncio.run(run())

@@ -6,6 +6,7 @@ import re
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import islice
 
 from websockets.datastructures import Headers as WebSocketHeaders
 from websockets.http11 import Request as Handshake
@@ -21,6 +22,7 @@ from sidelight.proxy.link import rates
 from sidelight.proxy.link.clock import link_scheduler
 from sidelight.proxy.link.history import Store, zstd
 from sidelight.proxy.link.inner_client import Forgotten, InnerClient
+from sidelight.proxy.link.overload import LinkLimit
 from sidelight.proxy.link.streams import Kind, LinkError, LinkStream, Streams
 from sidelight.proxy.link.wire import FRAME_HEADER, SUBPROTOCOL, Wire
 from sidelight.proxy.metrics import Metrics
@@ -66,10 +68,12 @@ class Links:
         wrote: Callable[[int, float], None],
     ) -> None:
         self._settings, self._metrics = settings, metrics
-        self._scheduler = link_scheduler(wrote, _GUARD_S)
-        self._handle, self._count = handle, 0
+        self._scheduler = link_scheduler(self._after_frames, _GUARD_S)
+        self._handle, self._wrote = handle, wrote
+        self._open: set[_Link] = set()
         self._unproven: dict[_Link, None] = {}
         """Links on which no POST has succeeded yet, oldest first. These are evicted when full."""
+        self._limit = LinkLimit(settings.max_links)
         self._requests: Store[zstd.ZstdDict] = Store()
         self._in_progress = Shares(2 * settings.max_streams)
 
@@ -77,7 +81,7 @@ class Links:
         """Return a callback that sends due frames for both the links' scheduler and `other`."""
 
         def send_due_frames() -> None:
-            if self._count:
+            if self._open:
                 self._scheduler.send_due_frames()
             if other:
                 other.send_due_frames()
@@ -102,14 +106,15 @@ class Links:
         wire.data_received(client.take_over(wire))
         wire.start(self._scheduler, _FIRST_FRAME_S)
         retiring = asyncio.create_task(_retire_at(stopping, streams))
-        self._count, self._unproven[link] = self._count + 1, None
+        self._open.add(link)
+        self._unproven[link] = None
         self._metrics.links.inc()
         try:
             await wire.over.wait()
         finally:
             retiring.cancel()
             wire.end("the proxy stopped")
-            self._count -= 1
+            self._open.discard(link)
             self._unproven.pop(link, None)
             self._metrics.links.dec()
 
@@ -137,20 +142,32 @@ class Links:
                 "as the proxy"
             )
             raise Refusal(400, "invalid_link", message)
-        if self._count >= self._settings.max_links:
+        if len(self._open) >= self._limit.links:
             if not self._unproven:
-                raise Refusal(503, "overloaded", "too many links are open (see --max-links)")
-            oldest = next(iter(self._unproven))
+                raise Refusal(
+                    503, "overloaded", "too many links are open (see --max-links and --workers)"
+                )
+            self._evict(1)
+        return frame_bytes, response.serialize()
+
+    def _after_frames(self, size: int, late_s: float) -> None:
+        self._wrote(size, late_s)
+        if self._limit.review(len(self._open)):
+            self._metrics.alerts.labels("link_overload").inc()
+            self._evict(len(self._open) - self._limit.links)
+
+    def _evict(self, count: int) -> None:
+        for oldest in list(islice(self._unproven, count)):
             del self._unproven[oldest]
+            self._open.discard(oldest)
             oldest.wire.end(
-                "the proxy reached --max-links and closed this link, on which no request had "
+                "the proxy had too many links and closed this one, on which no request had "
                 "succeeded"
             )
-        return frame_bytes, response.serialize()
 
     def _opened(self, link: _Link, stream: LinkStream) -> None:
         client, name = InnerClient(stream, link.wire, link.address, self._requests), str(id(link))
-        if not self._in_progress.take(name):
+        if self._limit.is_overloaded or not self._in_progress.take(name):
             return client.refuse(Refusal(503, "overloaded", "too many requests; try again"))
         task = link.tasks[stream] = asyncio.create_task(self._answer(link, stream, client))
         return task.add_done_callback(lambda _: self._in_progress.give_back(name))

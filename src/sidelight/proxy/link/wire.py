@@ -29,6 +29,15 @@ _GATHER_S = rates.TICK_MS / 1000 - 2 * SUBTICK_S
 
 
 class Wire(asyncio.Protocol):
+    # A worker touches every link twice a tick, and slots keep a link in few cache lines.
+    __slots__ = (
+        *("_fragments", "_frame", "_gather_at", "_gathering", "_heard_tick", "_is_server"),
+        *("_ladder", "_linger_s", "_loop", "_masked_header", "_opened_at", "_put_off"),
+        *("_received", "_sizes", "_stalled", "_ticks", "_transport", "_unparsed_bytes"),
+        *("_used_tick", "_websocket", "handshake", "make", "over", "send_due_frames"),
+        *("streams", "write"),
+    )
+
     def __init__(
         self,
         websocket: Protocol,
@@ -103,8 +112,10 @@ class Wire(asyncio.Protocol):
             self._ladder.review(second, self.streams.backlog_bytes)
         if not tick_in_second and self._is_due_to_close(second):
             self._websocket.send_close(CloseCode.NORMAL_CLOSURE)
-        elif self._is_server and self.streams.has_nothing_to_send:
-            self._frame = _padding_frame(self._ladder.size)
+        elif self._is_server:  # its frames are not masked, so all of one size start alike
+            header, self._frame = _padding_frame(size := self._ladder.size)
+            if not self.streams.has_nothing_to_send:
+                self._frame = header + self.streams.pack(size)
             return None
         else:
             self._websocket.send_binary(self.streams.pack(self._ladder.size))
@@ -147,17 +158,23 @@ class Wire(asyncio.Protocol):
                 "the other end sent frames of the wrong size, or faster than the link's rate"
             )
 
-    def _is_only_padding(self, data: bytes) -> bool:
-        """Return whether `data` is exactly one masked padding frame of the smallest size.
+    def _skip_padding(self, data: bytes) -> bytes:
+        """Count the masked padding frames of the smallest size that start `data`. Return the rest.
 
-        Most frames are, and parsing them would take a quarter of the proxy's time.
+        Most frames are such, and parsing them would take a quarter of the proxy's time. A worker
+        that has fallen behind reads several at once, and must not become slower for it.
         """
-        return (
-            data.startswith(self._masked_header)
-            and len(data) == self._sizes[0] + 8
-            and data[4] == data[8]
-            and not (self._unparsed_bytes or self._fragments)
-        )
+        if self._unparsed_bytes or self._fragments:
+            return data
+        at, size = 0, self._sizes[0]
+        while (
+            len(data) - at >= size + 8
+            and data.startswith(self._masked_header, at)
+            and data[at + 4] == data[at + 8]
+        ):
+            self._count_frame(size)
+            at += size + 8
+        return data[at:]
 
     def _parse(self, data: bytes) -> None:
         websocket = self._websocket
@@ -194,10 +211,8 @@ class Wire(asyncio.Protocol):
             self._put_off = data
         elif data and not self.over.is_set():
             try:
-                if self._is_server and self._is_only_padding(data):
-                    self._count_frame(self._sizes[0])
-                else:
-                    self._parse(data)
+                if rest := self._skip_padding(data) if self._is_server else data:
+                    self._parse(rest)
             except LinkError as error:
                 self.end(str(error))
 
@@ -214,8 +229,10 @@ class Wire(asyncio.Protocol):
 
 
 @lru_cache(8)
-def _padding_frame(size: int) -> bytes:
-    return Frame(Opcode.BINARY, bytes(size)).serialize(mask=False)
+def _padding_frame(size: int) -> tuple[bytes, bytes]:
+    """Return the header of the proxy's frames of `size` bytes, and a whole frame of padding."""
+    frame = Frame(Opcode.BINARY, bytes(size)).serialize(mask=False)
+    return frame[:-size], frame
 
 
 def _off_the_clock() -> None:
