@@ -69,19 +69,26 @@ def test_the_stated_bits_count_every_series_of_sizes():
     assert 2 ** rates.growth_bits() == pytest.approx(len(series))
 
 
-@given(st.lists(st.sampled_from([0, 0, 1, 4, 700, 2056]), min_size=1, max_size=30))
-def test_the_proxy_skips_only_padding_however_the_bytes_are_split(cuts):
+@given(
+    st.lists(st.sampled_from([None, None, 0, 1, 4, 700, 2056]), min_size=1, max_size=30),
+    st.sampled_from([512, 2048, 65_536]),
+)
+def test_the_proxy_skips_only_padding_however_the_bytes_are_split_or_joined(cuts, size):
     async def run():
-        far, ours, client = [], Streams(), Protocol(Side.CLIENT)
-        wire = Wire(Protocol(Side.SERVER), Streams(far.append), 2048, lambda: None)
+        far, ours, client, unread = [], Streams(), Protocol(Side.CLIENT), b""
+        wire = Wire(Protocol(Side.SERVER), Streams(far.append), size, lambda: None)
         wire.connection_made(Mock())
         stream = ours.open()
         for number, cut in enumerate(cuts):
             stream.write(b"x" * (number % 3 == 0))
-            client.send_binary(ours.pack(2048))
+            client.send_binary(ours.pack(size))
             (frame,) = client.data_to_send()
-            wire.data_received(frame[:cut])
-            wire.data_received(frame[cut:])
+            if cut is None:
+                unread += frame
+            else:
+                wire.data_received(unread + frame[:cut])
+                unread = frame[cut:]
+        wire.data_received(unread)
         assert await far[0].read() == b"x" * len(cuts[::3])
         assert wire.takes_requests
 

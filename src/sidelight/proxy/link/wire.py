@@ -24,6 +24,7 @@ FRAME_HEADER = "sidelight-frame-bytes"
 _SILENT_TICKS = 10 * rates.TICKS_A_SECOND
 _SPARE_FRAMES, _CLOCK_ERROR = 64, 1.01
 _UNSENT_BYTES = 32 * 1024
+_MASK_BYTES = 4
 _GATHER_S = rates.TICK_MS / 1000 - 2 * SUBTICK_S
 """The time from sending one frame until streams read their upstreams for the next frame."""
 
@@ -57,7 +58,8 @@ class Wire(asyncio.Protocol):
         self._ticks = self._heard_tick = self._used_tick = self._received = 0
         self._frame = self._fragments = self._put_off = b""
         self._stalled, self._is_server = False, websocket.side is Side.SERVER
-        self._masked_header = Frame(Opcode.BINARY, bytes(frame_bytes)).serialize(mask=True)[:4]
+        masked = Frame(Opcode.BINARY, bytes(frame_bytes)).serialize(mask=True)
+        self._masked_header = masked[: -frame_bytes - _MASK_BYTES]
         self._unparsed_bytes = 0
         """The bytes received so far of a client's frame that has only partly arrived."""
         self._gathering: list[asyncio.Future[None]] = []
@@ -166,14 +168,15 @@ class Wire(asyncio.Protocol):
         """
         if self._unparsed_bytes or self._fragments:
             return data
-        at, size = 0, self._sizes[0]
+        at, size, header = 0, self._sizes[0], self._masked_header
+        mask, payload = len(header), len(header) + _MASK_BYTES
         while (
-            len(data) - at >= size + 8
-            and data.startswith(self._masked_header, at)
-            and data[at + 4] == data[at + 8]
+            len(data) - at >= payload + size
+            and data.startswith(header, at)
+            and data[at + mask] == data[at + payload]  # so the first record is padding
         ):
             self._count_frame(size)
-            at += size + 8
+            at += payload + size
         return data[at:]
 
     def _parse(self, data: bytes) -> None:
