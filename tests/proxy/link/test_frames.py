@@ -203,6 +203,8 @@ def test_a_worker_takes_fewer_links_only_while_its_timers_do_not_run():
         assert not limit.review(1400)
         assert (limit.links, limit.is_overloaded) == (1500, False)
         now.return_value = 6
+        assert not limit.review(1400)  # one pause
+        now.return_value = 7
         assert limit.review(1400)
         assert (limit.links, limit.is_overloaded) == (1260, True)
         await asyncio.sleep(0.2)

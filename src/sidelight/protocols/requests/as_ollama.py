@@ -14,7 +14,7 @@ _CALLS = ("function_call", "tool_use", "server_tool_use")
 _THINKING_FIELDS = ("thinking", "reasoning", "reasoning_content", "encrypted_content")
 
 
-def chat_of(request: Json) -> Json:
+def chat_of(request: Json, api: str) -> Json:
     """Return the `messages`, `tools` and `think` of a chat, responses or messages request."""
     system = request.get("instructions") or request.get("system")
     items = request.get("messages") or request.get("input")
@@ -25,14 +25,14 @@ def chat_of(request: Json) -> Json:
     for item in opening + objects(items):
         for message in _messages(item):
             # The Responses API gives one turn's thinking, text and calls as separate items.
-            is_same_turn = "input" in request and messages and messages[-1]["role"] == "assistant"
+            is_same_turn = api == "responses" and messages and messages[-1]["role"] == "assistant"
             if is_same_turn and message["role"] == "assistant":
                 _extend(messages[-1], message)
             else:
                 messages.append(message)
     for message in messages:
         for name in ("content", "thinking"):
-            message[name] = "\n\n".join(message[name])
+            message[name] = ("\n\n" if api == "chat" else "").join(message[name])
     return {"messages": messages, "tools": list(_tools(request.get("tools"))), **_think(request)}
 
 
@@ -46,17 +46,17 @@ def _messages(item: Json) -> Iterator[Json]:
     content = item.get("output") or item.get("content")
     if isinstance(content, str):
         message["content"].append(content)
-    has_results = False
+    results: list[Json] = []
     for part in objects(content):
         if not is_result and str(part.get("type")).endswith("tool_result"):
-            has_results = True
-            yield from _messages(part)
+            results += _messages(part)
         elif not _add_part(message, part):
             message["content"].append(dump(part).decode())
     for part in [item, *objects(item.get("tool_calls"))]:
         _add_part(message, part)
-    if message["content"] or message["images"] or message["tool_calls"] or not has_results:
+    if message["content"] or message["images"] or message["tool_calls"] or not results:
         yield message
+    yield from results
 
 
 def _add_part(message: Json, part: Json) -> bool:

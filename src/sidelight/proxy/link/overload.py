@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 _ALWAYS_LINKS = 256
 """Any core serves this many, so below it a late timer has some other cause."""
-_PERIOD_S, _LATE_S = 0.1, 0.3
+_PERIOD_S, _LATE_S = 0.1, 0.15
 _SHRINK, _GROW = 0.9, 1.001
 
 
@@ -19,7 +19,7 @@ class LinkLimit:
         self._most, self._clock = most, clock
         self._links: float = most
         self._waiting_since_s: float | None = None
-        self.is_overloaded = False
+        self.is_overloaded = self._was_late = False
 
     @property
     def links(self) -> int:
@@ -33,11 +33,15 @@ class LinkLimit:
             self._waiting_since_s = self._clock()
             asyncio.get_running_loop().call_later(_PERIOD_S, self._on_timer)
         elif self._clock() - self._waiting_since_s > _PERIOD_S + _LATE_S:
-            self._waiting_since_s, self.is_overloaded = self._clock(), True
-            self._links = max(_ALWAYS_LINKS, _SHRINK * count)
-            return True
+            # Once is not enough, since the whole process may have been paused.
+            self.is_overloaded, self._was_late = self._was_late, True
+            self._waiting_since_s = self._clock()
+            if self.is_overloaded:
+                self._links = max(_ALWAYS_LINKS, _SHRINK * count)
+            return self.is_overloaded
         return False
 
     def _on_timer(self) -> None:
-        self._waiting_since_s, self.is_overloaded = None, False
+        self._waiting_since_s = None
+        self.is_overloaded = self._was_late = False
         self._links = min(self._most, self._links * _GROW)

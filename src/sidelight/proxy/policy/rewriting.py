@@ -105,7 +105,7 @@ def rewrite(body: Body, rules: Rules) -> Rewritten:
             and reading.for_a_tag
             and truncation.may_be_cut(request, len(body), reading, api.name)
         ):
-            added = truncation.forbid_at_a_gateway(request, refused)
+            added = truncation.keep_start_at_a_gateway(request, refused)
             isolated = isolated._replace(optional=(*isolated.optional, *added), may_be_cut=True)
     if api and policy.max_draft is not None:
         cap_draft_window(request, policy.max_draft)

@@ -100,18 +100,33 @@ def test_another_engine_is_asked_once_and_gets_each_prompt_once():
     assert server.paths == ["/api/ps", CHAT, CHAT, CHAT]
 
 
-def test_a_gateway_is_told_not_to_truncate_unless_the_operator_allows_it():
+def test_a_long_conversation_goes_on_if_its_last_turn_fits(ollama):
+    server, proxy = ollama
+    turns = [by("developer", "Be brief."), by("user", "old " * 3000), by("assistant", "Yes.")]
+    ask(proxy, CHAT, "goes on", messages=[*turns, by("user", "Why?")]).raise_for_status()
+    (kept, _) = server.requests[-2][1]["messages"]
+    assert (kept["role"], kept["content"][:8]) == ("system", "Session:")
+
+
+def test_every_part_of_the_last_turn_is_measured(ollama):
+    parts = [{"type": "tool_result", "content": "word " * 2100}, {"type": "text", "text": "Go on."}]
+    turns = [by("user", "Hi"), by("assistant", "Yes."), by("user", parts)]
+    assert ask(ollama[1], MESSAGES, "parts", messages=turns).status_code == 400
+
+
+def test_a_gateway_is_told_to_keep_the_start_unless_the_operator_allows_a_cut():
     long, short = ({"messages": [by("user", "word " * words)]} for words in (500, 5))
-    assert sent(CHAT, long)["extra_body"] == {"truncate": False}
-    assert "extra_body" not in sent(CHAT, short | {"sidelight_padding": " " * 3000})
-    assert "extra_body" not in sent(CHAT, long, allowed_fields={"truncate"})
+    assert sent(CHAT, long)["num_keep"] == -1
+    assert "num_keep" not in sent(CHAT, short | {"sidelight_padding": " " * 3000})
+    assert "num_keep" not in sent(CHAT, long, allowed_fields={"truncate"})
 
 
 def test_with_an_image_every_message_is_measured():
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
     request = {"messages": [by("user", [image]), by("assistant", "A cat."), by("user", "Why?")]}
     trial = trial_of(json.dumps(request).encode(), "chat")
-    assert [each["images"] for each in json.loads(trial.body)["messages"]] == [["AAAA"], [], []]
+    (body,) = trial.bodies
+    assert [each["images"] for each in json.loads(body)["messages"]] == [["AAAA"], [], []]
     assert trial.most_other_tokens is None
 
 
@@ -161,9 +176,9 @@ ONE_CONVERSATION = [
 ]
 
 
-@pytest.mark.parametrize("request_", ONE_CONVERSATION, ids=["chat", "responses", "messages"])
-def test_each_api_gives_the_same_conversation(request_):
-    chat = chat_of(request_)
+@pytest.mark.parametrize(("number", "api"), list(enumerate(["chat", "responses", "messages"])))
+def test_each_api_gives_the_same_conversation(number, api):
+    chat = chat_of(ONE_CONVERSATION[number], api)
     call = {"function": {"name": "weather", "arguments": ARGUMENTS}}
     assert [{k: v for k, v in each.items() if v} for each in chat["messages"]] == [
         by("system", "Be brief."),
@@ -175,5 +190,5 @@ def test_each_api_gives_the_same_conversation(request_):
 
 def test_a_part_that_is_not_known_still_counts():
     document = {"type": "document", "source": {"type": "text", "data": "A long contract."}}
-    (message,) = chat_of({"messages": [by("user", [document])]})["messages"]
+    (message,) = chat_of({"messages": [by("user", [document])]}, "messages")["messages"]
     assert "A long contract." in message["content"]

@@ -26,6 +26,9 @@ _REMEMBERED_ENTRIES = 4096
 _LISTING_S = 2
 _REPLY_BYTES = 2**20
 _QUOTED_CHARACTERS = 300
+_HOSTED_MODELS = ("-cloud", ":cloud")
+"""Ollama only forwards these, and a trial would be billed."""
+_UNSETTLED_STATUSES = (408, 429, 500, 502, 503, 504)
 _TOO_LONG = re.compile("context (length|size|window)")
 
 
@@ -33,38 +36,39 @@ class Trial(NamedTuple):
     """The request that measures a prompt."""
 
     path: str
-    body: bytearray
+    bodies: list[bytearray]
+    """The whole prompt and then, if that is less, the part of it that Ollama never drops."""
     head_digest: bytes
     """Identifies the model, the system text and the tools."""
     most_other_tokens: int | None
-    """The most tokens that the rest can take, or None if its bytes do not bound that."""
+    """The most tokens that the rest of that part can take, or None if its bytes do not say."""
 
 
 def trial_of(body: Body, api: str) -> Trial:
-    """Restate the part of a request that Ollama would cut, and not drop whole, if it were too long.
+    """Restate a request for Ollama's own routes.
 
-    Ollama drops old messages first, and keeps the tools, the system messages and the last message.
-    It underestimates images when it does so, and so with images every message counts.
+    Ollama drops old messages before it cuts tokens, and keeps the tools, the system messages and
+    the last turn. It underestimates images when it does so, so with images every message counts.
     """
     request = load_object(body) or {}
     head: Json = {"model": request.get("model")}
     if api == "completions":
-        path, last = "/api/generate", {name: request.get(name) for name in ("prompt", "suffix")}
-        asked, is_plain = last, True
+        last = [{name: request.get(name) for name in ("prompt", "suffix")}]
+        path, asked, is_plain = "/api/generate", last, True
     else:
-        path, asked = "/api/chat", chat_of(request)
-        messages = asked["messages"]
-        last = messages[-1] if messages else {}
-        system = [message for message in messages[:-1] if message["role"] == "system"]
-        has_images = any(message["images"] for message in messages)
-        if not has_images:
-            asked["messages"] = system + messages[-1:]
-        head |= asked | {"messages": system}
-        is_plain = not (has_images or last.get("tool_calls"))
+        path, chat = "/api/chat", chat_of(request, api)
+        system = [message for message in chat["messages"] if message["role"] == "system"]
+        turns = [message for message in chat["messages"] if message["role"] != "system"]
+        answers = [n for n, turn in enumerate(turns) if turn["role"] == "assistant"]
+        last = turns[answers[-1] + 1 if answers else 0 :] or turns[-1:]
+        has_images = any(message["images"] for message in chat["messages"])
+        head |= chat | {"messages": system}
+        asked = [chat] if has_images or last == turns else [chat, {"messages": system + last}]
+        is_plain = not (has_images or any(turn["tool_calls"] for turn in last))
     settings = {"stream": False, "truncate": False, "options": {"num_predict": 1}}
     return Trial(
         path,
-        bytearray(dump(head | asked | settings)),
+        [bytearray(dump(head | each | settings)) for each in asked],
         hashlib.sha256(dump(head)).digest(),
         len(dump(last)) if is_plain else None,
     )
@@ -79,21 +83,25 @@ class ContextCheck:
     def __init__(self, upstream: Upstream, offload: Offload) -> None:
         self._upstream, self._offload = upstream, offload
         self._root = upstream.origin.base_path.removesuffix("/v1")
-        self._cuts = False
+        self._cuts = self._has_cut = False
         self._asked, self._free_tokens = _Recent(), _Recent()
 
     async def check(self, body: Body, api: str, model: str, asker: Asker) -> None:
         """Raise `UpstreamError` unless the upstream will read the whole start of the prompt."""
-        if not await self._may_cut(asker):
+        if model.endswith(_HOSTED_MODELS) or not await self._may_cut(asker):
             return
         trial = await self._offload.run(asker.tenant, trial_of, body, api)
         key, most = (asker.tenant, trial.head_digest), trial.most_other_tokens
         if most is not None and most <= (self._free_tokens.get(key) or 0):
             return
-        status, reply = await self._ask("POST", trial.path, trial.body, asker)
-        if status != 200:
-            raise _refusal(status, str(reply.get("error"))[:_QUOTED_CHARACTERS])
+        for asked in trial.bodies:
+            status, reply = await self._ask("POST", trial.path, asked, asker)
+            said = str(reply.get("error"))[:_QUOTED_CHARACTERS]
+            if not _TOO_LONG.search(said):
+                break
         _, loaded = await self._loaded_models(asker)
+        if status != 200:
+            raise _refusal(status, said)
         context = _context_tokens(loaded, model)
         if context and type(used := reply.get("prompt_eval_count")) is int:
             self._free_tokens.put(key, context - used, _REMEMBERED_S)
@@ -101,11 +109,12 @@ class ContextCheck:
     async def _may_cut(self, asker: Asker) -> bool:
         """Ask once in a while for each tenant, since the answer may depend on its key.
 
-        Once any tenant has found Ollama's routes, no failure to find them turns the check off.
+        Once any tenant has found Ollama's routes, only a 404 turns the check off. That may come
+        from a gateway while Ollama restarts, so the proxy then goes on asking every few seconds.
         """
         if not (self._cuts or self._asked.get(asker.tenant)):
             status, _ = await self._loaded_models(asker)
-            is_settled = status < 500 or status == 501  # or else the upstream may be starting
+            is_settled = not (self._has_cut or status in _UNSETTLED_STATUSES)
             self._asked.put(asker.tenant, status, _REMEMBERED_S if is_settled else _RETRY_S)
         return self._cuts
 
@@ -117,9 +126,9 @@ class ContextCheck:
         except (TimeoutError, UpstreamError):
             return 502, []
         if status == 200 and "models" in reply and "data" not in reply:
-            self._cuts = True
-        elif status == 404:  # another engine has taken Ollama's place
-            self._cuts = False
+            self._cuts = self._has_cut = True
+        elif status == 404 and self._cuts:  # another engine may have taken Ollama's place
+            self._cuts, self._asked = False, _Recent()
         return status, objects(reply.get("models"))
 
     async def _ask(self, method: str, path: str, body: bytearray, asker: Asker) -> tuple[int, Json]:

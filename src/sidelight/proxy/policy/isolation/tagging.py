@@ -85,7 +85,10 @@ class Tagger:
                 raise Refusal(400, "not_isolated", f"{problem}; put them in a user's message")
             self._tag_name(message)
             if message.get("content"):
+                had_system_tag = self.has_system_tag
                 message["content"] = self._system_content(message["content"])
+                if message["role"] != "system":  # Ollama drops it like any other old message
+                    self.has_system_tag = had_system_tag
         if not turns:
             return
         if self.api == "responses" and any(map(request.get, _STORED_HISTORY)):

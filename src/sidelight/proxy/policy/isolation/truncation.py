@@ -28,12 +28,15 @@ def may_be_cut(request: Json, body_bytes: int, reading: ReadContext, api: str) -
     return (size > _ALWAYS_FITS_BYTES or has_media) and not is_settled
 
 
-def forbid_at_a_gateway(request: Json, refused: Set[str]) -> list[str]:
-    """Add what makes LiteLLM tell Ollama not to truncate, and return the names of the additions."""
-    if not refused.isdisjoint(names := ["extra_body", "truncate"]):
+def keep_start_at_a_gateway(request: Json, refused: Set[str]) -> list[str]:
+    """Add the option that makes Ollama cut a prompt's end instead, and return its name.
+
+    LiteLLM hands it on. `truncate` would have to go in `extra_body`, and so replace the operator's.
+    """
+    if "num_keep" in refused:
         return []
-    request["extra_body"] = {"truncate": False}
-    return names
+    request["num_keep"] = -1
+    return ["num_keep"]
 
 
 def keep_tag(request: Json, reading: ReadContext, tagger: Tagger, refused: Set[str]) -> list[str]:
