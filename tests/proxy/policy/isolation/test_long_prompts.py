@@ -81,7 +81,8 @@ def test_a_prompt_that_cannot_be_measured_is_not_sent(ollama, monkeypatch):
     server, proxy = ollama
     monkeypatch.setitem(server.pages, "/api/chat", whole({"error": "no such model"}, 404))
     refused = ask(proxy, CHAT, "unmeasured", messages=[by("user", "word " * 500)])
-    assert (refused.status_code, server.paths[-1]) == (404, "/api/chat")
+    assert refused.status_code == 404
+    assert server.paths[-2:] == ["/api/chat", "/api/ps"]
     assert "no such model" in refused.text
 
 
