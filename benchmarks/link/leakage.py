@@ -13,6 +13,7 @@ import random
 import ssl
 import sys
 import time
+import warnings
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -27,7 +28,7 @@ SETTINGS = ("no proxy", "proxy", "link")
 PORTS = {name: range(25100 + 150 * n, 25250 + 150 * n) for n, name in enumerate(SETTINGS)}
 CONNECT_PORTS = range(25550, 25700)
 ALL_PORTS = range(25100, 25550)
-WANTED = {"no proxy": (200, 30), "proxy": (200, 30), "link": (500, 60)}
+WANTED = {"no proxy": (200, 30), "proxy": (200, 30), "link": (500, 150)}
 """Trials of single prompts, and pairs of an agent loop and a long answer."""
 AT_ONCE, LINKS_FOR_S = 4, 100
 ENGINE_FLAGS = ("-np", str(AT_ONCE), "--cache-ram", "0")
@@ -84,7 +85,11 @@ def long_answer(client, number, seconds):
 
 
 class Batch:
-    def __init__(self):
+    def __init__(self, done):
+        self.agents_s = {
+            name: [t["took_s"] for t in done if (t["setting"], t["kind"]) == (name, "agent")]
+            for name in SETTINGS
+        }
         self.tls = ssl.create_default_context(cafile=rig.tls_files()[1])
         self.ports = {name: iter(ports) for name, ports in PORTS.items()}
         self.trials, self.connects = [], []
@@ -106,6 +111,15 @@ class Batch:
         self.trials.append(row)
         return row["took_s"]
 
+    def pair(self, setting, number):
+        """In random order, since the first links of a batch find the proxy idle."""
+        agents_s = self.agents_s[setting]
+        if is_long_first := bool(agents_s) and random.random() < 0.5:
+            self.trial(setting, long_answer, number, random.choice(agents_s))
+        agents_s.append(took_s := self.trial(setting, agent_loop, number))
+        if not is_long_first:
+            self.trial(setting, long_answer, number, took_s)
+
     def run(self, jobs, for_s):
         until = time.time() + for_s
 
@@ -115,7 +129,7 @@ class Batch:
             if kind == "prompt":
                 self.trial(setting, one_prompt, number)
             else:
-                self.trial(setting, long_answer, number, self.trial(setting, agent_loop, number))
+                self.pair(setting, number)
 
         with ThreadPoolExecutor(AT_ONCE) as pool:
             list(pool.map(job, *zip(*jobs, strict=True))) if jobs else None
@@ -141,7 +155,7 @@ def record():
     from benchmarks.proxy.real_engines import llama_cpp
     from sidelight.proxy.launch import running
 
-    done, batch, capture = recorded(), Batch(), rig.OUT / "batch.pcap"
+    batch, capture = Batch(done := recorded()), rig.OUT / "batch.pcap"
     links, others = missing(done, "link"), missing(done, "no proxy") + missing(done, "proxy")
     random.shuffle(others)
     with ExitStack() as stack:
@@ -213,6 +227,7 @@ def accuracy(views, labels, groups=None):
 
 
 def score():
+    warnings.simplefilter("ignore", UserWarning)  # of 50 classes among few samples
     trials = recorded()
     for setting in SETTINGS:
         single = [t for t in trials if t["setting"] == setting and t["kind"] == "prompt"]

@@ -23,6 +23,7 @@ import openai
 from benchmarks.proxy.loopback_rig import Seen
 from benchmarks.proxy.real_engines import ENGINES
 from sidelight.proxy.launch import running
+from sidelight.proxy.policy.isolation.marks import Marks
 from sidelight.proxy.policy.rewriting import Policy, Rules, rewrite
 from sidelight.proxy.policy.routes import Routes
 from sidelight.proxy.policy.tenants import identify
@@ -187,7 +188,8 @@ def compare(url, is_ollama, only):
             got, wanted, verdict = through.result(*case), direct.result(*case), "same"
             if got != wanted:
                 wanted, verdict = tagged.result(*case), "same as with the tag"
-            if got != wanted:
+            # The proxy takes the tenant's code off the name of a tool that had to be called.
+            if repr(got) != repr(wanted).replace(Marks.of(TENANT.salt).name_prefix, ""):
                 verdict = f"DIFFERENT: {got} against {wanted}"
             elif isinstance(got, str):
                 verdict += f" ({got})"
