@@ -1,5 +1,5 @@
 import secrets
-from importlib import import_module
+from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -44,6 +44,7 @@ def command(
     if unknown := set(named) - set(_FAMILIES):
         raise SidelightError(f'--family: "{min(unknown)}" is not one of {", ".join(_FAMILIES)}')
     require_extra("models", "torch", "transformers")
+    from sidelight.demo import families as runner
     from sidelight.files.disk import write_atomic
     from sidelight.report.page.document import render
     from sidelight.stats import Plan
@@ -53,10 +54,14 @@ def command(
     plan = Plan(seed=secrets.randbits(32) if seed is None else seed)
     loops: dict[str, Pair] = {}
     report = out / "report.html"
+    numbers = count(1)
+
+    def announce(name: str) -> None:
+        note(f"[{next(numbers)}/{len(named)}] {name}: {_FAMILIES[name]}")
+
     try:
-        for number, name in enumerate(named, start=1):
-            note(f"[{number}/{len(named)}] {name}: {_FAMILIES[name]}")
-            loops[name] = loop = import_module(f"sidelight.demo.{name}").run(plan, full=full)
+        for name, loop in runner.run(named, plan, announce, full=full):
+            loops[name] = loop
             for side, result in loop.audits:
                 write_atomic(out / f"{name}-{side.lower()}.json", result.model_dump_json())
     except KeyboardInterrupt:
@@ -64,6 +69,7 @@ def command(
         note(f"Interrupted. Finished demos are in {out}; for the rest, run this with {left}.")
         raise
     finally:
+        loops = {name: loops[name] for name in named if name in loops}
         if loops:
             write_atomic(report, render(loops.values()))
     families = {

@@ -22,8 +22,15 @@ _COST_ROWS = 128
 _CHECKS = ("sampler-timing", "nucleus-fingerprint")  # the demo must run without Valgrind
 
 
-def run(plan: Plan, *, full: bool) -> Pair:
-    rows = text_rows(DEFAULT_MODEL)
+def logits() -> Rows:
+    import torch
+
+    torch.set_num_threads(1)  # the other core may be running the stream family's engine
+    return text_rows(DEFAULT_MODEL)
+
+
+def run(plan: Plan, *, full: bool, rows: Rows | None = None) -> Pair:
+    rows = logits() if rows is None else rows
     fixed, fix = "sidelight", "sidelight.sampling.sample_top_p"
     if find_libllama():
         leaky, owner = "llama-cpp", "llama.cpp's"
