@@ -126,7 +126,7 @@ def verdict(records: Sequence[Record], plan: Plan) -> Finding:
     for route in tried:
         grid.probed(route.name)
     grid.skipped(
-        "caches that work in blocks, or behind replicas", "the prompt-cache check probes those"
+        "caches that work in blocks, or behind replicas", "only prompt-cache can probe those"
     )
     grid.skipped("other models", "only one model is probed: choose another with --model")
     leaking = [each for each in tried.values() if each.leaks]

@@ -75,6 +75,10 @@ _RESPONSE_CACHE_FIX = (
     "Add the tenant to the key of your gateway's response cache, or turn that cache off. No "
     "engine setting affects that cache."
 )
+_SALT_OUTCOMES = {
+    "honoured": "Requests with different values of `cache_salt` do not share it.",
+    "ignored": "Setting `cache_salt` does not help.",
+}
 _FIXES = {
     "whole-response": _RESPONSE_CACHE_FIX,
     "similar-prompt": _RESPONSE_CACHE_FIX,
@@ -230,7 +234,7 @@ def _leak(
         and f"The second key sent the prompt {leak.of('secret')[0].age_s:.0f} s after the first.",
         setup.asks_for_cache
         and "The cache is off by default, but `cache_prompt: true` turns it on.",
-        kind == "prefix" and salt and f"`cache_salt` is {salt}.",
+        kind == "prefix" and salt and _SALT_OUTCOMES[salt],
     ]
     fix = _FIXES.get(kind or "") or CHECK.fix_on(engine)
     if kind == "prefix" and salt == "honoured":

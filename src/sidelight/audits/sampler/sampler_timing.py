@@ -26,7 +26,7 @@ from sidelight.stats import MinEffect, Plan
 CHECK = Declaration(
     name="sampler-timing",
     question="Does the sampling step's time follow the nucleus size or the token?",
-    gives_away="Each generated token, or how predictable it was",
+    gives_away="A hint of each generated token, such as how predictable it was",
     observer="co-resident",
     severity="medium",
     fix="Call sidelight.sampling.protect(model), or sample with sidelight.sampling.sample_top_p.",

@@ -24,7 +24,7 @@ SECRETS: tuple[Secret, ...] = get_args(Secret)
 BATCH_SIZES = (1, 4, 32)
 _TIMED_TOKEN_PAIRS = 64
 _TRACED_TOKEN_SHARES = (0.005, 0.35, 0.65, 0.995)
-SINGLE_ROWS = {"batch sizes above 1": "sampler-timing probes them"}
+SINGLE_ROWS = {"batch sizes above 1": "only sampler-timing can probe them"}
 
 
 @dataclass
