@@ -1,6 +1,6 @@
 """The layouts in examples/deploy, with the real gateways and llama.cpp.
 
-    python -m benchmarks.proxy.gateways LAYOUT... [--audit] [--light]
+    python -m benchmarks.proxy.gateways LAYOUT... [--audit] [--checks NAMES] [--light]
 
 For each, it reads from the engine's own counter how many tokens a prompt cost when it was new,
 repeated under the same key, and repeated under another. It then checks the frames on the last hop,
@@ -178,11 +178,11 @@ def piece_sizes(client, url):
         return sorted({len(piece) for piece in response.iter_raw()})
 
 
-def audit(layout, url, folder):
+def audit(layout, url, folder, checks):
     path, began = OUT / f"proxy-gateway-{layout}.json", time.monotonic()
     command = [sys.executable, "-m", "sidelight", "audit", "endpoint", url, "--format", "json"]
     command += ["--api-key-env", "KEY_A", "--other-key-env", "KEY_B", "--out", str(path)]
-    command += ["--ca-file", str(folder / "cert")]
+    command += ["--ca-file", str(folder / "cert"), *(["--checks", checks] if checks else [])]
     status = subprocess.run(command, env=os.environ | KEYS, check=False).returncode
     verdicts = {each["check"]: each["verdict"] for each in json.loads(path.read_text())["findings"]}
     return {"exit_status": status, "seconds": round(time.monotonic() - began), **verdicts}
@@ -206,7 +206,7 @@ def tiny_model():
     return str(folder)
 
 
-def measure(layout, engine, *, with_audit):
+def measure(layout, engine, *, with_audit, checks):
     with ExitStack() as stack:
         folder = Path(stack.enter_context(TemporaryDirectory()))
         for made, name in zip(certificate(folder), ("key", "cert"), strict=True):
@@ -218,7 +218,8 @@ def measure(layout, engine, *, with_audit):
         row["shared_key_alerts"] = proxy.metric("alerts_total", kind="shared_key")
         print(json.dumps(row), flush=True)
         if with_audit:
-            print(json.dumps({"layout": layout, "audit": audit(layout, url, folder)}), flush=True)
+            found = audit(layout, url, folder, checks)
+            print(json.dumps({"layout": layout, "audit": found}), flush=True)
 
 
 if __name__ == "__main__":
@@ -226,8 +227,9 @@ if __name__ == "__main__":
     layouts = ["nginx", "envoy", "litellm-behind", "litellm-in-front", "litellm-one-key"]
     parser.add_argument("layouts", nargs="+", choices=layouts)
     parser.add_argument("--audit", action="store_true")
+    parser.add_argument("--checks")
     parser.add_argument("--light", action="store_true")
     options = parser.parse_args()
     with llama_cpp("--metrics", model=tiny_model() if options.light else SMALL) as llama:
         for each in options.layouts:
-            measure(each, llama, with_audit=options.audit)
+            measure(each, llama, with_audit=options.audit, checks=options.checks)

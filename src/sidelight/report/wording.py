@@ -5,7 +5,7 @@ from sidelight.findings import Finding, Observer, Target
 from sidelight.text import counted
 
 WHO: dict[Observer, str] = {
-    "network": "anyone on the network path, even with TLS",
+    "network": "anyone on the network path, despite encryption",
     "tenant": "another user of the service",
     "co-resident": "a process on the same machine",
 }
