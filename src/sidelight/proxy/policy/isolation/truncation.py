@@ -23,7 +23,8 @@ def may_be_cut(request: Json, body_bytes: int, reading: ReadContext, api: str) -
     """Return whether a prompt could be too long, on an API that has no field to forbid a cut."""
     has_media = any(place.value for place in reading.holding(Holds.IMAGE))
     # A small body may be mostly the client's padding.
-    size = len(dump(request)) if _ALWAYS_FITS_BYTES < body_bytes <= padded_size(1) else body_bytes
+    may_be_padded = _ALWAYS_FITS_BYTES < body_bytes < 2 * padded_size(1)
+    size = len(dump(request)) if may_be_padded else body_bytes
     is_settled = api.startswith("ollama") or "truncate" in reading.allowed
     return (size > _ALWAYS_FITS_BYTES or has_media) and not is_settled
 
