@@ -74,6 +74,7 @@ INVALID = {
     "chunks and a length": post(b"Transfer-Encoding: chunked\r\nContent-Length: 0", b"0\r\n\r\n"),
     "an empty coding and a length": post(b"Transfer-Encoding:\r\nContent-Length: 0"),
     "two lengths": post(b"Content-Length: 0\r\nContent-Length: 27"),
+    "a length with many zeros": post(b"Content-Length: %s1" % (b"0" * 20), b"a"),
     "a list of lengths": post(b"Content-Length: 0, 0"),
     "a signed length": post(b"Content-Length: +0"),
     "a length in hex": post(b"Content-Length: 0x0"),

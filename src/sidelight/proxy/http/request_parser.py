@@ -15,6 +15,7 @@ from sidelight.proxy.http.errors import Refusal
 from sidelight.proxy.http.headers import Headers
 
 HEAD_BYTES = 64 * 1024
+_LENGTH_DIGITS = 20
 _MOST_HEADERS = 256
 _END_OF_HEAD = re.compile(rb"\n\r?\n")  # llhttp then refuses a line that lacks its CR
 _REQUEST_LINE = re.compile(rb"([A-Z-]+) ([!-~]+) HTTP/1\.([01])\r\n")
@@ -87,7 +88,9 @@ class RequestParser:
             if name == b"host":
                 hosts += 1
             elif name == b"content-length":  # llhttp allows only one, and none beside a coding
-                self._body_bytes = int(value.lstrip(b"0") or 0)
+                if len(value) > _LENGTH_DIGITS:  # other parsers refuse it, or may cut it short
+                    raise _invalid("its Content-Length has too many digits")
+                self._body_bytes = int(value)
             elif name == b"transfer-encoding":
                 codings.append(value.lower())
             elif name == b"connection":
