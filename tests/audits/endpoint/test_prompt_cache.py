@@ -37,6 +37,7 @@ def cache(**settings):
     ],
     ids=str,
 )
+@pytest.mark.heavy
 def test_the_secret_grows_and_is_repeated_until_a_cache_shows(engine, sharing, verdict):
     found = cache(prefix_cache=sharing, **engine)
     assert found.verdict == verdict
