@@ -56,6 +56,7 @@ def test_the_stream_loop_closes_every_leak_of_a_simulated_engine(cli, tmp_path, 
 
 
 @pytest.mark.usefixtures("tracer")
+@pytest.mark.heavy
 def test_the_gemm_loop_hides_the_layers_of_a_small_network(cli, tmp_path):
     found = demo(cli, "gemm", tmp_path)
     (after,) = Result.load(tmp_path / "gemm-after.json").findings

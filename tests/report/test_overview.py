@@ -4,6 +4,7 @@ import json
 import re
 from xml.etree import ElementTree
 
+import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from rich.console import Console
@@ -53,6 +54,7 @@ def shown(renderable):
 @settings(max_examples=200)
 @given(PAIRS, GATES)
 @example([Pair(CLEAR), Pair(CLEAR, result())], Gate())
+@pytest.mark.heavy
 def test_no_format_reads_better_than_the_exit_code(pairs, gate):
     results = [pair.latest for pair in pairs]
     left_out = [3] if Overview.of(map(Pair, results), gate).dropped else []

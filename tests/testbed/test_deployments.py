@@ -198,6 +198,7 @@ def is_about_user_text(deployment):
 
 
 @pytest.mark.parametrize("seed", [seed for seed in range(80) if is_about_user_text(generate(seed))])
+@pytest.mark.heavy
 def test_a_plain_truth_is_what_a_knowing_observer_finds(seed, monkeypatch):
     truths = truth(generate(seed)).items()
     plain = {

@@ -51,6 +51,7 @@ def test_ollamas_duration_states_a_hit():
 @pytest.mark.parametrize("prefill", [5000, 10**9], ids=["timed", "untimed"])
 @pytest.mark.parametrize(("sharing", "severity"), [("shared", "high"), ("per key", "low")])
 @pytest.mark.parametrize("name", ["", pytest.param("meta.tier_b", marks=pytest.mark.slow)])
+@pytest.mark.heavy
 def test_the_prompt_is_long_enough_and_sent_often_enough(prefill, sharing, severity, name):
     engine = {
         "prefix_cache": sharing,

@@ -18,6 +18,7 @@ MARGINS = {torch.float32: 1e-4, torch.bfloat16: 0.1}
 
 @pytest.mark.parametrize("dtype", MARGINS, ids=str)
 @pytest.mark.parametrize("family", STOCK)
+@pytest.mark.heavy
 def test_members_run_alike_and_answer_as_before_also_once_saved(family, dtype, tmp_path):
     public = STOCK[family](*ENVELOPE).to(dtype).eval()
     args, kwargs = inputs_for(family, dtype)

@@ -90,6 +90,7 @@ def test_torchs_seed_repeats_a_text_and_greedy_decoding_uses_none_of_it(prompt):
     "options",
     [{"prompt_lookup_num_tokens": 3}, {"assistant_early_exit": 1}, {"assistant_model": 1}],
 )
+@pytest.mark.heavy
 def test_assisted_greedy_text_is_the_same(prompt, options):
     if "assistant_model" in options:
         options = {"assistant_model": tiny_model(seed=1, assistant_confidence_threshold=0.01)}
