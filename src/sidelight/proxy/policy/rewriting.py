@@ -99,14 +99,7 @@ def rewrite(body: Body, rules: Rules) -> Rewritten:
         )
         request = read_fields(request, rules.route, reading)
         refused = {name for of_model, name in rules.refused if of_model == model}
-        isolated = _isolate(request, reading, rules, refused)
-        if (
-            api
-            and reading.for_a_tag
-            and truncation.may_be_cut(request, len(body), reading, api.name)
-        ):
-            added = truncation.keep_start_at_a_gateway(request, refused)
-            isolated = isolated._replace(optional=(*isolated.optional, *added), may_be_cut=True)
+        isolated = _isolate(request, len(body), reading, rules, refused)
     if api and policy.max_draft is not None:
         cap_draft_window(request, policy.max_draft)
     return Rewritten(
@@ -167,7 +160,9 @@ def read_fields(request: Json, route: ProxyRoute, reading: ReadContext) -> Json:
     return written
 
 
-def _isolate(request: Json, reading: ReadContext, rules: Rules, refused: set[str]) -> Isolated:
+def _isolate(
+    request: Json, body_bytes: int, reading: ReadContext, rules: Rules, refused: set[str]
+) -> Isolated:
     route, marks = rules.route, Marks.of(rules.tenant.salt)
     cached_inputs = inputs_of_pairs if route.api == "rerank" else inputs_of
     inputs = cached_inputs(request, rules.secret) if route.untaggable else None
@@ -197,6 +192,11 @@ def _isolate(request: Json, reading: ReadContext, rules: Rules, refused: set[str
     # This divides LiteLLM's caches, which also hold token counts and match similar prompts.
     if route.untaggable or reading.for_a_tag:
         fields["cache"] = {"namespace": marks.code}
+    may_be_cut = reading.for_a_tag and truncation.may_be_cut(
+        request, body_bytes, reading, route.api
+    )
+    if may_be_cut:
+        fields |= truncation.KEEP_START
     fields = {name: value for name, value in fields.items() if name not in refused}
     request.update(fields)
     # With no tag, a prompt must never be sent without its salt.
@@ -206,7 +206,7 @@ def _isolate(request: Json, reading: ReadContext, rules: Rules, refused: set[str
     echoes = _echoes(marks, renamed)._replace(in_choices=echoes_prompt)
     if tagger.renamed_a_tool:
         echoes = echoes._replace(call_prefix=marks.name_prefix)
-    return Isolated(tuple(optional), stored_ids, echoes, inputs)
+    return Isolated(tuple(optional), stored_ids, echoes, inputs, may_be_cut)
 
 
 def _isolate_items(request: Json, reading: ReadContext, rules: Rules) -> Isolated:

@@ -8,8 +8,6 @@ routes, the proxy first asks them for one token, and the real request then finds
 import asyncio
 import hashlib
 import re
-import time
-from collections import OrderedDict
 from contextlib import closing
 from typing import NamedTuple
 
@@ -20,9 +18,9 @@ from sidelight.proxy.http.errors import UpstreamError
 from sidelight.proxy.http.headers import Headers
 from sidelight.proxy.http.upstream import Upstream
 from sidelight.proxy.offload import Offload
+from sidelight.proxy.policy.isolation.recent import REMEMBERED_S, Recent
 
-_REMEMBERED_S, _RETRY_S = 600, 5
-_REMEMBERED_ENTRIES = 4096
+_RETRY_S = 5
 _LISTING_S = 2
 _REPLY_BYTES = 2**20
 _QUOTED_CHARACTERS = 300
@@ -84,7 +82,7 @@ class ContextCheck:
         self._upstream, self._offload = upstream, offload
         self._root = upstream.origin.base_path.removesuffix("/v1")
         self._cuts = self._has_cut = False
-        self._asked, self._free_tokens = _Recent(), _Recent()
+        self._asked, self._free_tokens = Recent[int](), Recent[int]()
 
     async def check(self, body: Body, api: str, model: str, asker: Asker) -> None:
         """Raise `UpstreamError` unless the upstream will read the whole start of the prompt."""
@@ -104,7 +102,7 @@ class ContextCheck:
             raise _refusal(status, said)
         context = _context_tokens(loaded, model)
         if context and type(used := reply.get("prompt_eval_count")) is int:
-            self._free_tokens.put(key, context - used, _REMEMBERED_S)
+            self._free_tokens.put(key, context - used)
 
     async def _may_cut(self, asker: Asker) -> bool:
         """Ask once in a while for each tenant, since the answer may depend on its key.
@@ -115,7 +113,7 @@ class ContextCheck:
         if not (self._cuts or self._asked.get(asker.tenant)):
             status, _ = await self._loaded_models(asker)
             is_settled = not (self._has_cut or status in _UNSETTLED_STATUSES)
-            self._asked.put(asker.tenant, status, _REMEMBERED_S if is_settled else _RETRY_S)
+            self._asked.put(asker.tenant, status, REMEMBERED_S if is_settled else _RETRY_S)
         return self._cuts
 
     async def _loaded_models(self, asker: Asker) -> tuple[int, list[Json]]:
@@ -128,7 +126,7 @@ class ContextCheck:
         if status == 200 and "models" in reply and "data" not in reply:
             self._cuts = self._has_cut = True
         elif status == 404 and self._cuts:  # another engine may have taken Ollama's place
-            self._cuts, self._asked = False, _Recent()
+            self._cuts, self._asked = False, Recent()
         return status, objects(reply.get("models"))
 
     async def _ask(self, method: str, path: str, body: bytearray, asker: Asker) -> tuple[int, Json]:
@@ -156,19 +154,3 @@ def _refusal(status: int, said: str) -> UpstreamError:
         return UpstreamError("context_length_exceeded", message, 400)
     message = f"the upstream answered {status} when asked whether the prompt fits: {said}"
     return UpstreamError("upstream_status", message, status if status >= 400 else None)
-
-
-class _Recent:
-    """A bounded map of numbers that expire, since the upstream's settings may change."""
-
-    def __init__(self) -> None:
-        self._entries: OrderedDict[object, tuple[float, int]] = OrderedDict()
-
-    def get(self, key: object) -> int | None:
-        until_s, value = self._entries.get(key, (0, 0))
-        return value if time.monotonic() < until_s else None
-
-    def put(self, key: object, value: int, for_s: float) -> None:
-        self._entries[key] = time.monotonic() + for_s, value
-        if len(self._entries) > _REMEMBERED_ENTRIES:
-            self._entries.popitem(last=False)

@@ -5,9 +5,8 @@ addition.
 """
 
 import re
-import time
-from collections import OrderedDict
-from collections.abc import Callable
+
+from sidelight.proxy.policy.isolation.recent import Recent
 
 LATER_SYSTEM_MESSAGE, FIRST_SYSTEM_MESSAGE = "later system message", "first system message"
 
@@ -19,9 +18,6 @@ _UNKNOWN_FIELD = re.compile(
 )
 _WORD = re.compile(r"\w+")
 _SEARCHED_BYTES = 2**14
-_REMEMBERED_S = 600
-"""Rejections expire after this long, since the upstream may have been replaced."""
-_REMEMBERED_ROUTES = 4096
 _REMEMBERED_MODELS = 64
 
 
@@ -43,18 +39,13 @@ class Refusals:
     They are kept per tenant, so that one tenant cannot make the proxy omit another's cache salt.
     """
 
-    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
-        self._clock = clock
-        self._refused: OrderedDict[tuple[str, str], tuple[float, frozenset[tuple[str, str]]]]
-        self._refused = OrderedDict()
+    def __init__(self) -> None:
+        self._refused = Recent[frozenset[tuple[str, str]]]()
 
     def on(self, tenant: str, path: str) -> frozenset[tuple[str, str]]:
         """Return the (model, addition) pairs recently rejected for this tenant and path."""
-        until_s, pairs = self._refused.get((tenant, path), (0, frozenset()))
-        return pairs if pairs and self._clock() < until_s else frozenset()
+        return self._refused.get((tenant, path)) or frozenset()
 
     def remember(self, tenant: str, path: str, pairs: frozenset[tuple[str, str]]) -> None:
         if len(pairs) <= _REMEMBERED_MODELS:
-            self._refused[tenant, path] = self._clock() + _REMEMBERED_S, pairs
-        if len(self._refused) > _REMEMBERED_ROUTES:
-            self._refused.popitem(last=False)
+            self._refused.put((tenant, path), pairs)

@@ -85,10 +85,7 @@ class Tagger:
                 raise Refusal(400, "not_isolated", f"{problem}; put them in a user's message")
             self._tag_name(message)
             if message.get("content"):
-                had_system_tag = self.has_system_tag
-                message["content"] = self._system_content(message["content"])
-                if message["role"] != "system":  # Ollama drops it like any other old message
-                    self.has_system_tag = had_system_tag
+                message["content"] = self._system_content(message["content"], message["role"])
         if not turns:
             return
         if self.api == "responses" and any(map(request.get, _STORED_HISTORY)):
@@ -119,7 +116,7 @@ class Tagger:
             if turn is turns[0] and isinstance(turn.get("output"), str | list):
                 turn["output"] = self._content(turn["output"])
 
-    def _system_content(self, content: Any) -> Any:
+    def _system_content(self, content: Any, role: str = "system") -> Any:
         """Return system content with the tag added, unless all of it is a public prefix.
 
         Leaving public text untagged lets the public tools after it stay in the shared cache.
@@ -130,7 +127,8 @@ class Tagger:
         if public and len(parts) == 1 and not text[public:].strip():
             self.used_shared_prefix = True
             return content
-        self.has_system_tag = True
+        if role == "system":  # Ollama drops a developer's message like any other old one
+            self.has_system_tag = True
         return self._content(content)
 
     def _content(self, content: Any) -> Any:

@@ -16,6 +16,11 @@ from sidelight.proxy.policy.isolation.optional_fields import (
 )
 from sidelight.proxy.policy.isolation.tagging import Tagger
 
+KEEP_START = {"num_keep": -1}
+"""The option that makes Ollama cut a prompt's end instead of its start. LiteLLM hands it on.
+
+`truncate` would have to go in `extra_body`, and so replace the operator's.
+"""
 _ALWAYS_FITS_BYTES = 1024
 
 
@@ -27,17 +32,6 @@ def may_be_cut(request: Json, body_bytes: int, reading: ReadContext, api: str) -
     size = len(dump(request)) if may_be_padded else body_bytes
     is_settled = api.startswith("ollama") or "truncate" in reading.allowed
     return (size > _ALWAYS_FITS_BYTES or has_media) and not is_settled
-
-
-def keep_start_at_a_gateway(request: Json, refused: Set[str]) -> list[str]:
-    """Add the option that makes Ollama cut a prompt's end instead, and return its name.
-
-    LiteLLM hands it on. `truncate` would have to go in `extra_body`, and so replace the operator's.
-    """
-    if "num_keep" in refused:
-        return []
-    request["num_keep"] = -1
-    return ["num_keep"]
 
 
 def keep_tag(request: Json, reading: ReadContext, tagger: Tagger, refused: Set[str]) -> list[str]:
