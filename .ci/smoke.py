@@ -1,6 +1,7 @@
 """Use the core of an installed Sidelight: the kernel, two audits and the proxy, all on loopback."""
 
 import json
+import random
 import socket
 import subprocess
 import sys
@@ -15,10 +16,13 @@ import numpy as np
 from sidelight.sampling import top_p_filter
 
 SIDELIGHT = [sys.executable, "-m", "sidelight"]
-WORDS = ["a", "tidy", "internationalisation", "of", "seventeen", "ox", "carts", "remained"] * 8
+WORDS = ["a", "tidy", "internationalisation", "of", "seventeen", "ox", "carts", "remained"]
+ANSWER_WORDS, WORD_S = 64, 0.02
 
 
 class Upstream(BaseHTTPRequestHandler):
+    """A simulated engine that streams random words on the chat API, one to a chunk."""
+
     protocol_version = "HTTP/1.1"
 
     def do_GET(self):
@@ -32,11 +36,15 @@ class Upstream(BaseHTTPRequestHandler):
 
     def do_POST(self):
         self.rfile.read(int(self.headers["Content-Length"]))
+        if self.path != "/v1/chat/completions":
+            self.do_GET()
+            return
         self.send_response(200)
         self.send_header("Content-Type", "text/event-stream")
         self.send_header("Transfer-Encoding", "chunked")
         self.end_headers()
-        choices = [{"delta": {"content": f" {word}"}, "finish_reason": None} for word in WORDS]
+        words = random.choices(WORDS, k=ANSWER_WORDS)
+        choices = [{"delta": {"content": f" {word}"}, "finish_reason": None} for word in words]
         choices.append({"delta": {}, "finish_reason": "stop"})
         chunks = [
             {"object": "chat.completion.chunk", "choices": [{"index": 0} | c]} for c in choices
@@ -44,6 +52,7 @@ class Upstream(BaseHTTPRequestHandler):
         for data in [*map(json.dumps, chunks), "[DONE]"]:
             event = f"data: {data}\n\n".encode()
             self.wfile.write(b"%x\r\n%s\r\n" % (len(event), event))
+            time.sleep(WORD_S)
         self.wfile.write(b"0\r\n\r\n")
 
     def log_message(self, *_):
@@ -54,7 +63,9 @@ def verdict(*arguments):
     command = [*SIDELIGHT, "audit", *arguments, "--format", "json"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert done.stdout, done.stderr
-    return json.loads(done.stdout)["findings"][0]["verdict"]
+    finding = json.loads(done.stdout)["findings"][0]
+    print(f"{finding['verdict']}: {finding['summary']}")
+    return finding["verdict"]
 
 
 def wait_for(port):
