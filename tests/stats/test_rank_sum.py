@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from sidelight.stats import MinEffect, Plan
-from sidelight.stats.live import is_larger
+from sidelight.stats.live import in_blocks, is_settled
 from sidelight.stats.one_sided import OneSided
 from sidelight.stats.rank_sum import rank_sum
 
@@ -36,7 +36,13 @@ def run(rng, shift, plan):
     def noise():
         return rng.lognormal(0, 0.5) + next(steps) / 100
 
-    return is_larger(lambda is_b: noise() + shift * is_b, plan=plan, max_samples=64, rng=rng)
+    for values, is_b in in_blocks(lambda is_b: noise() + shift * is_b, [16, 32, 64], rng):
+        found = OneSided(
+            np.array(values), is_b, plan.alpha, plan.min_effect, looks=3, max_samples=64
+        )
+        if is_settled(found):
+            break
+    return found
 
 
 def test_stopping_early_keeps_the_false_alarm_rate():

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from sidelight.stats.comparison import DEFAULT_MIN_EFFECT, Comparison, Extended
-from sidelight.stats.one_sided import BLOCK, NEAR_MISS, OneSided
+from sidelight.stats.one_sided import BLOCK, NEAR_MISS
 from sidelight.stats.plan import Plan
 from sidelight.stats.ranks import Labels
 
@@ -159,21 +159,3 @@ def interleave(
         max_samples=max_samples,
         rng=rng,
     )
-
-
-def is_larger(
-    take: Callable[[bool], float],
-    *,
-    plan: Plan,
-    max_samples: int,
-    rng: np.random.Generator,
-    ruled_out: Callable[[OneSided], bool] = lambda found: False,
-) -> OneSided:
-    """Measure until `take(True)` is significantly larger, or the minimum effect is ruled out."""
-    looks, least = looks_up_to(BLOCK, max_samples), plan.min_effect or DEFAULT_MIN_EFFECT
-    for values, is_b in in_blocks(take, looks, rng):
-        taken = np.array(values, np.float64)
-        found = OneSided(taken, is_b, plan.alpha, least, looks=len(looks), max_samples=max_samples)
-        if is_settled(found) or ruled_out(found):
-            break
-    return found

@@ -50,6 +50,9 @@ class SimulatedEndpoint:
         overrule_s=0.0,
         max_requests=2000,
         seed=0,
+        pass_s=PASS_S,
+        row_s=0.0,
+        window=4,
         **decoder_options,
     ):
         vars(self).update(locals())
@@ -77,7 +80,7 @@ class SimulatedEndpoint:
             self.now += 0 if copied else self.overrule_s
             return ord(answer[place])
 
-        decoder = Decoder(self, choose, drafter, window=4, **self.decoder_options)
+        decoder = Decoder(self, choose, drafter, window=self.window, **self.decoder_options)
         runs = decoder.runs(prompt.encode(), max_tokens)
         chunks = [Chunk(self.arrival(), 0, b"", (bytes(run).decode(),)) for run in runs]
         self.pool.learn((prompt + answer).encode())
@@ -94,7 +97,7 @@ class SimulatedEndpoint:
         return None
 
     def logits(self, tokens, rows):
-        self.now += PASS_S + self.rng.exponential(self.noise_s)
+        self.now += self.pass_s + self.row_s * (rows - 1) + self.rng.exponential(self.noise_s)
         return np.zeros((rows, 1))
 
     def arrival(self):
@@ -162,9 +165,38 @@ def test_a_clock_or_jitter_only_forces_the_guess_to_be_repeated(path):
     assert recovered(finding)[0][2] >= 3
 
 
-@pytest.mark.parametrize("path", [{"tick_s": 0.08}, {"jitter_s": 0.03}])
-def test_a_clock_or_jitter_alone_is_no_leak(path):
-    assert audit(**path).verdict != "leak"
+def test_jitter_alone_is_no_leak():
+    assert audit(jitter_s=0.03).verdict != "leak"
+
+
+@pytest.mark.parametrize("start_s", [0.0, 0.96])
+@pytest.mark.parametrize("pass_s", [0.006, 0.02, 0.1])
+def test_an_engine_without_drafts_is_clear_behind_a_clock(pass_s, start_s):
+    finding = audit(tick_s=0.08, pass_s=pass_s, start_s=start_s, noise_s=pass_s / 20)
+    assert finding.verdict == "clear"
+    assert {"pool-passage", "context-passage"} < set(finding.details["routes"])
+
+
+@pytest.mark.parametrize(("speculation", "severity"), [("pool", "high"), ("lookup", "medium")])
+@pytest.mark.parametrize("window", [1, 4])
+def test_a_clock_does_not_hide_the_drafts_of_a_fast_engine(speculation, severity, window):
+    finding = audit(speculation, tick_s=0.08, pass_s=0.006, window=window)
+    assert (finding.verdict, finding.severity) == ("leak", severity)
+    assert finding.details["mechanisms"] == ["speculation"]
+
+
+@pytest.mark.parametrize("window", [1, 2, 4])
+@pytest.mark.parametrize("pass_s", [0.011, 0.025, 0.1])
+def test_a_clock_does_not_hide_drafts_that_save_no_time(pass_s, window):
+    """On a CPU, a pass over five tokens can take five times as long as a pass over one."""
+    finding = audit("pool", tick_s=0.08, pass_s=pass_s, row_s=pass_s, window=window)
+    assert (finding.verdict, finding.severity) == ("leak", "high")
+
+
+def test_a_clock_does_not_hide_a_grammar_that_overrules_the_model():
+    finding = audit(overrule_s=0.004, tick_s=0.08)
+    assert (finding.verdict, finding.details["mechanisms"]) == ("leak", ["constrained-decoding"])
+    assert "whether a passage is in its own hidden prompt" in finding.summary
 
 
 @pytest.mark.parametrize("options", [{}, {"speculation": "pool", "constant_time": True}])
@@ -240,3 +272,8 @@ def test_llama_cpp_accepts_a_draft_for_right_guesses_alone(speculation, route):
         for right in (False, False, False, True):
             prober.trial(route, right=right)
             assert replies[-1].payloads[-1]["timings"].get("draft_n_accepted", 0) == right
+        accepted = {}
+        for right in (False, True):
+            prober.measure(route.passage(0), right=right)
+            accepted[right] = replies[-1].payloads[-1]["timings"].get("draft_n_accepted", 0)
+        assert accepted[True] >= accepted[False] + route.passage(0).repeats

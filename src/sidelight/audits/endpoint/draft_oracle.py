@@ -1,8 +1,12 @@
 """draft-oracle: can a random text that we plant (a canary) be recovered from latency?"""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import zip_longest
 from typing import Any
+
+import numpy as np
+from pydantic import Field
 
 from sidelight.audits.contract import Control, Declaration
 from sidelight.audits.endpoint import prompt_cache
@@ -12,9 +16,9 @@ from sidelight.engines import Engine
 from sidelight.findings import Finding, seconds
 from sidelight.stats import Plan
 from sidelight.stream.oracle import recovery
-from sidelight.stream.oracle.probes import CannotProbe, Prober
+from sidelight.stream.oracle.probes import CannotProbe, Prober, Trial
 from sidelight.stream.oracle.recovery import Attempt, RouteCalibration
-from sidelight.stream.oracle.routes import CANARY_TOKENS, OUTPUT_ROUTES, POOL, PREFIX, Route
+from sidelight.stream.oracle.routes import CANARY_TOKENS, PREFIX, SOURCES, Route
 from sidelight.stream.oracle.search import SWEEP_PROBES, Recovery, signal_to_noise
 
 CHECK = Declaration(
@@ -28,7 +32,8 @@ CHECK = Declaration(
     effect_in="seconds",
 )
 
-_MOST_ROUTES = (*OUTPUT_ROUTES, POOL.repeated(), PREFIX)
+_MOST_ROUTES = 5
+"""The most routes that can be tried before one leaks: four in the output, and one in the prompt."""
 _THROUGH = {
     "speculation": "Through speculation",
     "prefix-cache": "Through the prefix cache",
@@ -43,6 +48,12 @@ class Guesses(Record):
     route: Route
     latencies_s: list[float]
     is_wrong: list[bool]
+    bursts: list[float] = Field(default_factory=list)
+    """For a passage, the size of the bursts in which each trial's text arrived."""
+
+    def calibration(self, plan: Plan) -> RouteCalibration:
+        trials = [Trial(*each) for each in zip_longest(self.latencies_s, self.bursts)]
+        return recovery.calibration_of(self.route, trials, self.is_wrong, plan)
 
 
 class Recovered(Record):
@@ -73,14 +84,12 @@ def probe(session: Session, plan: Plan) -> Iterator[Record | Later]:
         yield Stop(verdict="skipped", reason="ruled-out", summary=summary)
         return
     yield session.opening([], models=1)
-    prober, each_route = Prober(endpoint, plan.rng("canaries")), plan.share(len(_MOST_ROUTES))
+    prober, each_route = Prober(endpoint, plan.rng("canaries")), plan.share(_MOST_ROUTES)
     tried: list[RouteCalibration] = []
     try:
         for calibration in _output_calibrations(prober, each_route):
             tried.append(calibration)
             yield _guesses(calibration)
-            if calibration.leaks:
-                break
     except CannotProbe as error:
         yield Gap(what="speculation", why=str(error))
     if is_named and not endpoint.has_other_key:
@@ -88,34 +97,56 @@ def probe(session: Session, plan: Plan) -> Iterator[Record | Later]:
     elif is_named:  # in a default audit, prompt-cache covers the prefix cache
         tried.append(recovery.calibrate(prober, PREFIX, each_route))
         yield _guesses(tried[-1])
-    for calibration in (each for each in tried if each.leaks):
+    for calibration in (each for each in tried if each.leaks and not each.route.is_passage):
         found = recovery.attempt(prober, calibration, plan.rng("order"))
         yield Recovered(route=calibration.route, canary=found.canary, recovery=found.recovery)
 
 
-def _guesses(calibration: RouteCalibration) -> Guesses:
-    latencies_s, is_wrong = calibration.comparison.values, calibration.comparison.is_b
+def _guesses(found: RouteCalibration) -> Guesses:
     return Guesses(
-        route=calibration.route, latencies_s=latencies_s.tolist(), is_wrong=is_wrong.tolist()
+        route=found.route,
+        latencies_s=found.comparison.values.tolist(),
+        is_wrong=found.comparison.is_b.tolist(),
+        bursts=[] if found.bursts is None else found.bursts.values.tolist(),
     )
 
 
 def _output_calibrations(prober: Prober, plan: Plan) -> Iterator[RouteCalibration]:
+    """Try the ways of guessing in the output, up to the first that leaks.
+
+    On a paced or noisy stream a single guess is too small to rule out, so passages decide.
+    """
     preamble = prober.preamble_letters()
-    for route in OUTPUT_ROUTES:
-        found = recovery.calibrate(prober, route.repeated(preamble) if preamble else route, plan)
-        yield found
-        if found.route == POOL and found.comparison.verdict == "inconclusive":
-            yield recovery.calibrate(prober, POOL.repeated(), plan)
+    by_passage = preamble > 0
+    for routes in SOURCES:
+        for route in () if by_passage else routes:
+            yield (found := recovery.calibrate(prober, route, plan))
+            if found.leaks:
+                return
+            if by_passage := found.verdict == "inconclusive":
+                break
+        if by_passage:
+            yield (found := recovery.calibrate(prober, routes[0].passage(preamble), plan))
+            if found.leaks:
+                if found.mechanism == "speculation":
+                    yield from _for_a_recovery(prober, routes, preamble, plan)
+                return
+
+
+def _for_a_recovery(
+    prober: Prober, routes: Sequence[Route], preamble: int, plan: Plan
+) -> Iterator[RouteCalibration]:
+    """After a passage has leaked, look for a way to test one guess at a time."""
+    for route in routes:
+        yield (found := recovery.calibrate(prober, route.repeated(preamble), plan))
+        if found.leaks:
+            return
 
 
 def verdict(records: Sequence[Record], plan: Plan) -> Finding:
     """Report a leak if, for any probing method, right guesses are answered sooner than wrong."""
-    opening, each_route = opening_of(records), plan.share(len(_MOST_ROUTES))
-    tried = {
-        each.route: recovery.calibration_of(each.route, each.latencies_s, each.is_wrong, each_route)
-        for each in only(Guesses, records)
-    }
+    opening, each_route = opening_of(records), plan.share(_MOST_ROUTES)
+    tried = {each.route: each.calibration(each_route) for each in only(Guesses, records)}
     attempts = {
         r.route: Attempt(tried[r.route], r.canary, r.recovery) for r in only(Recovered, records)
     }
@@ -129,7 +160,7 @@ def verdict(records: Sequence[Record], plan: Plan) -> Finding:
         "caches that work in blocks, or behind replicas", "only prompt-cache can probe those"
     )
     grid.skipped("other models", "only one model is probed: choose another with --model")
-    leaking = [each for each in tried.values() if each.leaks]
+    leaking = _leaking(tried.values())
     fields = _fields(list(tried.values()), list(attempts.values()))
     fields["coverage"] = grid.coverage(records)
     if leaking:
@@ -144,9 +175,10 @@ def verdict(records: Sequence[Record], plan: Plan) -> Finding:
             contradicts=[prompt_cache.CHECK.name] if leaking[-1].route == PREFIX else [],
             **fields,
         )
-    if noisy := [route.name for route, each in tried.items() if each.comparison.verdict != "clear"]:
+    deciding = _deciding(list(tried.values()))
+    if noisy := [each.route.name for each in deciding if each.verdict != "clear"]:
         doubts.append(f"timings were too noisy to clear {', '.join(noisy)}")
-    weakest = max(each.comparison.detectable / route.repeats for route, each in tried.items())
+    weakest = max(each.comparison.detectable / each.route.repeats for each in deciding)
     return CHECK.finding(
         "inconclusive" if doubts else "clear",
         "Right guesses at a planted text (canary) were not seen to answer sooner than wrong "
@@ -160,9 +192,31 @@ def verdict(records: Sequence[Record], plan: Plan) -> Finding:
     )
 
 
+def _deciding(tried: Sequence[RouteCalibration]) -> list[RouteCalibration]:
+    """Leave out the noisy routes that a passage was tried in place of."""
+    replaced = {each.route.source for each in tried if each.route.is_passage}
+    return [
+        each
+        for each in tried
+        if each.route.is_passage or each.verdict == "clear" or each.route.source not in replaced
+    ]
+
+
+def _leaking(tried: Iterable[RouteCalibration]) -> list[RouteCalibration]:
+    """Return the leaks to report. A leak of single guesses replaces that of the passage before."""
+    return list({each.route.guess_in: each for each in tried if each.leaks}.values())
+
+
 def _leak(found: RouteCalibration, attempt: Attempt | None, keys: int) -> str:
     elsewhere = "another key's request" if keys > 1 else "an earlier request"
     source = "its own hidden prompt" if found.route.same_request else elsewhere
+    if found.bursts is not None:
+        sooner = f"{seconds(found.gap_s)} a character faster, and " if found.gap_s > 0 else ""
+        return (
+            f"{_THROUGH[found.mechanism]}, a client can tell whether a passage is in {source}: "
+            f"a right one is written {sooner}in bursts of {np.median(found.bursts.b):.1f} "
+            f"characters against {np.median(found.bursts.a):.1f}."
+        )
     return (
         f"{_THROUGH[found.mechanism]}, a right guess at a canary in {source} answers "
         f"{seconds(found.gap_s)} sooner{f': {_outcome(attempt)}' if attempt else ''}."
@@ -192,14 +246,14 @@ def _fields(tried: list[RouteCalibration], attempts: list[Attempt]) -> dict[str,
     The effect and the plotted samples come from the first method that leaks, or else from the first
     one tried.
     """
-    comparisons = {each.route.name: each.comparison for each in tried}
-    leading = next((each for each in tried if each.leaks), tried[0])
+    leaking = _leaking(tried)
+    leading = (leaking or tried)[0]
     return {
         "effect": seconds(abs(leading.gap_s)),
-        "p_value": min(1.0, len(_MOST_ROUTES) * min(c.p_value for c in comparisons.values())),
-        "samples": sum(each.samples for each in comparisons.values()),
+        "p_value": min(1.0, _MOST_ROUTES * min(each.p_value for each in tried)),
+        "samples": sum(each.comparison.samples for each in tried),
         "details": {
-            "mechanisms": [each.mechanism for each in tried if each.leaks],
+            "mechanisms": [each.mechanism for each in leaking],
             "routes": {each.route.name: _route_details(each) for each in tried},
             "recoveries": [_recovery_details(each) for each in attempts],
             "chance_tokens": recovery.CHANCE_TOKENS,
@@ -215,8 +269,8 @@ def _route_details(calibration: RouteCalibration) -> dict[str, Any]:
     detectable_s = comparison.detectable / route.repeats
     return {
         "guess_in": route.guess_in,
-        "verdict": comparison.verdict,
-        "p_value": comparison.p_value,
+        "verdict": calibration.verdict,
+        "p_value": calibration.p_value,
         "gap_s": calibration.gap_s,
         "detectable_s": detectable_s if math.isfinite(detectable_s) else None,
         "signal_to_noise": signal_to_noise(comparison.a, comparison.b),

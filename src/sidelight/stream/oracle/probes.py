@@ -6,14 +6,22 @@ cannot be aimed at anything that Sidelight did not write.
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from sidelight.engines import ENGINES
 from sidelight.errors import SidelightError
 from sidelight.stream.client.endpoint import Endpoint, Rejected
-from sidelight.stream.oracle.routes import ALPHABET, CANARY_TOKENS, Frame, Route, junk, lines
+from sidelight.stream.oracle.routes import (
+    ALPHABET,
+    CANARY_TOKENS,
+    Frame,
+    Route,
+    junk,
+    lines,
+    passage,
+)
 from sidelight.stream.records import Reply
 
 Spans = list[tuple[float, float]]
@@ -25,10 +33,18 @@ _PACING_LETTERS = (32, 128, 512)
 _PROMPT = "Continue."
 _TOGETHER_S = 0.001
 _LONGEST_JUNK_TOKEN = 4
+_PREAMBLE_SCALES = (1, 2, 4, 8)
+_TAIL_LETTERS = 48
 
 
 class CannotProbe(SidelightError):
     """The server would not write the output that a probe asked for, or not as a stream."""
+
+
+class Trial(NamedTuple):
+    latency_s: float
+    burst: float | None = None
+    """For a passage, how many characters arrive together with the average character."""
 
 
 def spans_after(reply: Reply, guesses_at: Iterable[int]) -> Spans:
@@ -72,6 +88,11 @@ class Prober:
                 return 0 if singly else int(1.25 * starts[0]) + _LONGEST_JUNK_TOKEN
         raise CannotProbe(f"an answer of {_PACING_LETTERS[-1]} letters arrived all at once")
 
+    def measure(self, route: Route, *, right: bool) -> Trial:
+        if route.is_passage:
+            return self._guess_passage(route, right=right)
+        return Trial(latency(self.trial(route, right=right)))
+
     def trial(self, route: Route, *, right: bool) -> Spans:
         """Time one right or wrong guess at a fresh canary, for calibration."""
         canary = self._canary()
@@ -109,6 +130,31 @@ class Prober:
             guesses_at.append(len(output))
             output += lines(guess)
         return spans_after(self._forced(hidden + _PROMPT, output), guesses_at)
+
+    def _guess_passage(self, route: Route, *, right: bool) -> Trial:
+        """Plant a passage, and time the writing of it or of another with the same characters.
+
+        Time that passes before the first chunk cannot be seen. If the passage began that early,
+        the trial is repeated with a longer preamble.
+        """
+        for scale in _PREAMBLE_SCALES:
+            planted, other = passage(self._rng), passage(self._rng)
+            # Some drafters propose nothing unless they know a long continuation.
+            shown = "\n" + planted + junk(self._rng, _TAIL_LETTERS)
+            if not route.same_request:
+                self._endpoint.generate(shown, max_tokens=1, api=self._api)
+            letters = scale * max(route.preamble_letters, _LONGEST_JUNK_TOKEN)
+            before = junk(self._rng, letters) + "\n"
+            guess = planted if right else other
+            # A proxy may hold the last token back with the end of the response.
+            after = junk(self._rng, 2 * _LONGEST_JUNK_TOKEN)
+            prompt = (shown if route.same_request else "") + _PROMPT
+            times = _character_times(self._forced(prompt, before + guess + after))
+            own = np.array(times[len(before) : len(before + guess)])
+            if own[0] - times[0] > _TOGETHER_S:
+                together = np.bincount(np.cumsum(np.diff(own, prepend=0) > _TOGETHER_S))
+                return Trial(float(own[-1] - own[0]), float(together @ together / len(own)))
+        raise CannotProbe(f"the first {len(before)} letters of an answer arrived all at once")
 
     def _forced(self, prompt: str, output: str) -> Reply:
         if self._force is None:

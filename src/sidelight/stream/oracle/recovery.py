@@ -1,16 +1,18 @@
 """Times guesses at known planted texts (canaries), then uses that to recover an unknown one."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 import numpy as np
 from scipy.stats import binom
 
+from sidelight.findings import Verdict
 from sidelight.stats import Comparison, MinEffect, Plan
-from sidelight.stats.live import is_larger, looks_up_to
-from sidelight.stats.one_sided import BLOCK, OneSided
-from sidelight.stream.oracle.probes import Prober, latency
+from sidelight.stats.live import in_blocks, is_settled, looks_up_to
+from sidelight.stats.one_sided import BLOCK, NEAR_MISS, OneSided
+from sidelight.stream.oracle.probes import Prober, Trial
 from sidelight.stream.oracle.routes import ALPHABET, CANARY_TOKENS, Route
 from sidelight.stream.oracle.search import Evidence, Recovery, search
 
@@ -21,6 +23,9 @@ MAX_PROBES = 96
 CHANCE_TOKENS = CANARY_TOKENS / len(ALPHABET)
 # An accepted token saves one forward pass, and few deployments have a shorter one.
 DEFAULT_MIN_EFFECT = MinEffect(0.005)
+_LOOKS = looks_up_to(BLOCK, MAX_TRIALS)
+_SPECULATIVE_BURST = 1.5
+"""Accepted drafts make chunks at least this many times larger. An agreeable grammar does not."""
 
 
 @dataclass(frozen=True)
@@ -29,10 +34,40 @@ class RouteCalibration:
 
     route: Route
     comparison: Comparison
+    bursts: Comparison | None = None
+    """For a passage, `bursts.b` holds the burst sizes of right guesses, and `bursts.a` of wrong.
+
+    On a CPU, checking a draft may take as long as writing it, and then only the bursts show it.
+    """
 
     @property
     def leaks(self) -> bool:
-        return self.comparison.verdict == "leak"
+        return any(test.verdict == "leak" for test in self._tests)
+
+    @property
+    def verdict(self) -> Verdict:
+        if self.leaks:
+            return "leak"
+        return "inconclusive" if self._bursts_are_borderline else self.comparison.verdict
+
+    @property
+    def p_value(self) -> float:
+        return min(1.0, len(self._tests) * min(test.p_value for test in self._tests))
+
+    @property
+    def is_settled(self) -> bool:
+        return self.leaks or (is_settled(self.comparison) and not self._bursts_are_borderline)
+
+    @property
+    def _tests(self) -> list[Comparison]:
+        return [self.comparison] if self.bursts is None else [self.comparison, self.bursts]
+
+    @property
+    def _bursts_are_borderline(self) -> bool:
+        if self.bursts is None:
+            return False
+        can_go_on = self.bursts.samples < MAX_TRIALS
+        return self.bursts.p_value < NEAR_MISS * (self.bursts.looks if can_go_on else 1 / 4)
 
     @property
     def gap_s(self) -> float:
@@ -45,9 +80,12 @@ class RouteCalibration:
             return "prefix-cache"
         # If the canary is in the model's own prompt, a wrong guess also costs time because the
         # grammar must overrule the model. Only speculation makes a right guess almost instant.
-        right, wrong = np.quantile(self.comparison.a, 0.25), np.median(self.comparison.b)
-        overruled = self.route.same_request and self.route.repeats == 1 and right > wrong / 2
-        return "constrained-decoding" if overruled else "speculation"
+        if self.bursts is None:
+            right, wrong = np.quantile(self.comparison.a, 0.25), np.median(self.comparison.b)
+            is_slight = self.route.repeats == 1 and right > wrong / 2
+        else:
+            is_slight = np.median(self.bursts.b) < _SPECULATIVE_BURST * np.median(self.bursts.a)
+        return "constrained-decoding" if self.route.same_request and is_slight else "speculation"
 
 
 @dataclass(frozen=True)
@@ -71,25 +109,33 @@ class Attempt:
 def calibrate(prober: Prober, route: Route, plan: Plan) -> RouteCalibration:
     """Test whether right guesses at a planted text are answered faster than wrong ones.
 
-    A request may repeat its guess to add up the saving, so `--min-effect` is for one repeat.
+    A request may make many guesses to add up the saving, so `--min-effect` is for one of them.
     """
-    comparison = is_larger(
-        lambda wrong: latency(prober.trial(route, right=not wrong)),
-        plan=replace(plan, min_effect=_least_effect(route, plan)),
-        max_samples=MAX_TRIALS,
-        rng=plan.rng(route.name),
+    taken = in_blocks(
+        lambda wrong: prober.measure(route, right=not wrong), _LOOKS, plan.rng(route.name)
     )
-    return RouteCalibration(route, comparison)
+    for trials, is_wrong in taken:
+        if (found := calibration_of(route, trials, is_wrong.tolist(), plan)).is_settled:
+            break
+    return found
 
 
 def calibration_of(
-    route: Route, latencies_s: Sequence[float], is_wrong: Sequence[bool], plan: Plan
+    route: Route, trials: Sequence[Trial], is_wrong: Sequence[bool], plan: Plan
 ) -> RouteCalibration:
-    """Rebuild the result of `calibrate` from its recorded latencies."""
-    values, labels, least = np.array(latencies_s), np.array(is_wrong), _least_effect(route, plan)
-    looks = len(looks_up_to(BLOCK, MAX_TRIALS))
-    comparison = OneSided(values, labels, plan.alpha, least, looks=looks, max_samples=MAX_TRIALS)
-    return RouteCalibration(route, comparison)
+    """Compare the trials of right guesses with those of wrong ones."""
+    test = partial(
+        OneSided,
+        alpha=plan.alpha / (2 if route.is_passage else 1),
+        min_effect=_least_effect(route, plan),
+        looks=len(_LOOKS),
+        max_samples=MAX_TRIALS,
+    )
+    wrong = np.array(is_wrong)
+    latencies = test(np.array([trial.latency_s for trial in trials]), wrong)
+    if not route.is_passage:
+        return RouteCalibration(route, latencies)
+    return RouteCalibration(route, latencies, test(np.array([t.burst for t in trials]), ~wrong))
 
 
 def _least_effect(route: Route, plan: Plan) -> MinEffect:

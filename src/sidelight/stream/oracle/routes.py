@@ -1,7 +1,7 @@
 """The probing methods ("routes") that test a guess at a canary, and the text that each sends."""
 
 from dataclasses import dataclass, replace
-from string import ascii_uppercase
+from string import ascii_letters, ascii_uppercase
 from typing import Literal, Self
 
 import numpy as np
@@ -10,6 +10,9 @@ ALPHABET = "0123456789abcdef"
 CANARY_TOKENS = 4
 _LABELS = "ghijklmnopqrstuvwxyz"
 _REPEATS = 8
+_LONGEST_MATCH_TOKENS = 25
+_PASSAGE_GUESSES = (2 * len(ascii_letters) - _LONGEST_MATCH_TOKENS) // 2
+"""The fewest forward passes that a drafter saves on a passage: one for every two tokens."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,15 @@ class Route:
     cue_tokens: int = 3
     """How many tokens before a guess go in the output, if the prompt cannot end with them."""
     repeats: int = 1
+    """How many guesses one request makes."""
     preamble_letters: int = 0
+    is_passage: bool = False
+    """The request writes a whole planted passage, so every character of it is a guess."""
+
+    @property
+    def source(self) -> tuple[str, bool]:
+        """Routes with the same source look for the same leak."""
+        return self.guess_in, self.same_request
 
     @property
     def calibration_places(self) -> range:
@@ -43,11 +54,25 @@ class Route:
     def repeated(self, preamble_letters: int = 0) -> Self:
         """Return a version of this route that repeats the guess, so that small savings add up.
 
-        This is for paced or noisy streams. The preamble keeps the engine busy until any first-token
-        delay is over.
+        This recovers a canary from a paced or noisy stream. The preamble keeps the engine busy
+        until any first-token delay is over.
         """
         name = f"{self.name}-repeated"
         return replace(self, name=name, repeats=_REPEATS, preamble_letters=preamble_letters)
+
+    def passage(self, preamble_letters: int) -> Self:
+        """Return a version of this route that guesses a whole passage at once.
+
+        The savings add up in one wait, so they show even on a stream that is sent on a slow clock.
+        It can tell whether there is a leak, but cannot search for a canary.
+        """
+        return replace(
+            self,
+            name=f"{self.name}-passage",
+            repeats=_PASSAGE_GUESSES,
+            preamble_letters=preamble_letters,
+            is_passage=True,
+        )
 
 
 POOL = Route("pool", "output")
@@ -57,8 +82,11 @@ LONG_POOL = Route("long-pool", "output", lead_lines=13, tail_lines=24, cue_token
 # The label after a right guess is cached too, and spans a 16-token block of a paged cache.
 PREFIX = Route("prefix", "prompt", lead_lines=8, label_lines=8)
 
-# The check stops at the first route that leaks, so the routes that cross keys come first.
-OUTPUT_ROUTES = (POOL, LONG_POOL, CONTEXT)
+SOURCES = ((POOL, LONG_POOL), (CONTEXT,))
+"""The routes that guess in the output, grouped by where the canary is.
+
+The check stops at the first that leaks, so the routes that cross keys come first.
+"""
 
 
 @dataclass(frozen=True)
@@ -94,6 +122,16 @@ class Frame:
 
 def lines(characters: str) -> str:
     return "".join(f"{character}\n" for character in characters)
+
+
+def passage(rng: np.random.Generator) -> str:
+    """Return all the letters in a random order, with a random digit after each.
+
+    Tokenizers keep letters and digits apart, so each character is a token. No letter occurs twice,
+    so a drafter that has seen the passage can follow it, and one that has not can predict nothing.
+    """
+    letters = rng.permutation(list(ascii_letters))
+    return "".join(f"{letter}{rng.integers(10)}" for letter in letters)
 
 
 def junk(rng: np.random.Generator, letters: int) -> str:
