@@ -1,11 +1,10 @@
 """Runs the demo's families, side by side except while the sampler is timed."""
 
-import multiprocessing
-import signal
-import sys
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from importlib import import_module
 
+from sidelight.demo.background import in_background
 from sidelight.report.page.document import Pair
 from sidelight.stats import Plan
 
@@ -23,9 +22,8 @@ def run(
             announce(name)
             yield name, _run(name, plan, full)
         return
-    with multiprocessing.get_context("spawn").Pool(1, _leave_signals_to_the_parent) as pool:
-        announce("stream")
-        stream = pool.apply_async(_run, ("stream", plan, full))
+    announce("stream")
+    with in_background(partial(_run, "stream", plan, full)) as stream:
         if "gemm" in names:
             announce("gemm")
             yield "gemm", _run("gemm", plan, full)
@@ -33,16 +31,10 @@ def run(
         from sidelight.demo import nucleus
 
         rows = nucleus.logits()
-        yield "stream", stream.get()
+        yield "stream", stream()
     yield "nucleus", nucleus.run(plan, full=full, rows=rows)
 
 
 def _run(name: str, plan: Plan, full: bool) -> Pair:
     pair: Pair = import_module(f"sidelight.demo.{name}").run(plan, full=full)
     return pair
-
-
-def _leave_signals_to_the_parent() -> None:
-    """The parent ends this process with SIGTERM, which must stop the engine and the proxy too."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit())

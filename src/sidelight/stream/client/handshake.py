@@ -64,7 +64,7 @@ def greet(endpoint: Endpoint, *, every_api: bool = False, most_models: int = 1) 
         lambda route: endpoint.get(route).json(),
     )
     if not every_api:
-        served.gaps["other APIs"] = f"--api {endpoint.api} was given"
+        served.gaps["other APIs"] = f"this audit was limited to {endpoint.api}"
     others = [endpoint.for_model(name) for name in chosen if name != endpoint.model]
     for each in (endpoint, *others):
         name = endpoint.redacted(each.model or "the model")
