@@ -122,13 +122,13 @@ def test_a_redirect_within_the_upstreams_host_is_followed(upstream, proxy, statu
     assert upstream.requests[-1][0]["api-key"] == "k"
 
 
-def test_a_redirect_elsewhere_is_passed_on_and_a_circle_is_an_error(upstream, proxy):
+def test_a_redirect_elsewhere_or_in_a_circle_is_an_error(upstream, proxy):
     elsewhere = upstream.url.replace("127.0.0.1", "localhost") + CHAT
-    for location, status in ((elsewhere, 307), (CHAT, 502)):
+    for location in (elsewhere, CHAT):
         model = upstream.will(Script([], 307, {"location": location}))
         response = CLIENT.post(proxy.url + CHAT, json={"model": model})
-        assert response.status_code == status
-        assert response.headers.get("location") == (location if status == 307 else None)
+        assert (response.status_code, response.headers.get("location")) == (502, None)
+        assert "--upstream" in response.text
 
 
 def test_no_header_keeps_a_generation_going_or_asks_for_the_load(upstream, proxy):

@@ -5,7 +5,6 @@ Each request in flight has its own connection, and closing that connection cance
 
 import asyncio
 import errno
-import logging
 import re
 import socket
 import ssl
@@ -22,8 +21,6 @@ from sidelight.proxy.http.headers import Headers
 from sidelight.proxy.http.pool import Pool
 from sidelight.proxy.http.reply import Reply
 from sidelight.proxy.http.resolver import Resolver
-
-log = logging.getLogger("sidelight.proxy")
 
 _KEEP_BODY_S = 3
 """How long a large request stays in memory, in case it must be sent again."""
@@ -123,8 +120,9 @@ class Upstream:
 
         The caller must close it.
 
-        Connections are reused only if `tenant` is given. If the reply is slow, `forget` is called a
-        few seconds after the body was sent, so that the caller can free the body.
+        If `tenant` is given, its connections are reused, and a redirect that cannot be followed is
+        an error. If the reply is slow, `forget` is called a few seconds after the body was sent, so
+        that the caller can free the body.
         """
         origin, target, size = self.origin, self.origin.with_query(target), len(body)
         for _ in range(_MOST_REDIRECTS):
@@ -132,13 +130,16 @@ class Upstream:
             reply = await self._ask_once(origin, head, body, tenant, forget)
             if reply.status not in _REDIRECTS:
                 return reply
-            if not (further := origin.redirected(target, reply.header(b"location"))):
-                log.warning(
-                    "the upstream redirected a client to another host or away from TLS, which "
-                    "bypasses the proxy; set --upstream to the final address"
-                )
+            further = origin.redirected(target, reply.header(b"location"))
+            if not further and tenant is None:
                 return reply
             reply.close()
+            if not further:  # a client that followed it would be neither shaped nor isolated
+                raise UpstreamError(
+                    "upstream_invalid",
+                    "the upstream redirected to another host or away from TLS; set --upstream to "
+                    "the final address",
+                )
             origin, target = further
             if reply.status == 303 and method != "HEAD":
                 method, body, size = "GET", bytearray(), 0
