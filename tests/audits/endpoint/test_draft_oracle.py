@@ -1,6 +1,8 @@
 """The check against the lab's real decoder and pool, with a virtual clock in place of a model."""
 
+import itertools
 import json
+from functools import partial
 
 import numpy as np
 import pytest
@@ -13,6 +15,9 @@ from sidelight.findings import Result, Target
 from sidelight.lab import LabSettings
 from sidelight.lab.builtin.decoding import Decoder
 from sidelight.lab.builtin.drafters import NgramPool, lookup_drafter
+from sidelight.protocols import sse
+from sidelight.proxy.shaping.profiles import PROFILES
+from sidelight.proxy.shaping.replay import replay
 from sidelight.stats import Plan
 from sidelight.stream.client.budget import Budget
 from sidelight.stream.client.endpoint import Endpoint, Rejected
@@ -48,7 +53,7 @@ class SimulatedEndpoint:
         start_s=0.0,
         jitter_s=0.0,
         overrule_s=0.0,
-        max_requests=2000,
+        max_requests=4000,
         seed=0,
         pass_s=PASS_S,
         row_s=0.0,
@@ -107,6 +112,46 @@ class SimulatedEndpoint:
         return self.arrived_s
 
 
+class BehindTheShaper(SimulatedEndpoint):
+    """The proxy's real shaper on the virtual clock. Its first frames carry a backlog."""
+
+    def __init__(self, *arguments, profile, **options):
+        super().__init__(*arguments, **options)
+        self.profile = PROFILES[profile]
+
+    def generate(self, *arguments, **options):
+        reply = super().generate(*arguments, **options)
+        event = '{"choices":[{"text":%s,"index":0}],"id":"' + "x" * 120 + '"}'
+        writes = [
+            (chunk.at_s, f"data: {event % json.dumps(token)}\n\n".encode())
+            for chunk in reply.chunks
+            for token in chunk.text
+        ]
+        parser, chunks = sse.Parser(), []
+        for at_s, frame in replay([*writes, (writes[-1][0], b"data: [DONE]\n\n")], self.profile):
+            bodies = [json.loads(e.data) for e in parser.feed(frame) if e.data != "[DONE]"]
+            chunks.append(Chunk(at_s, 0, b"", tuple(b["choices"][0]["text"] for b in bodies)))
+        return Reply(chunks, reply.payloads)
+
+
+class PoolOfResponses(SimulatedEndpoint):
+    def generate(self, prompt, **options):
+        self.pool.learn = lambda _: None
+        reply = super().generate(prompt, **options)
+        NgramPool.learn(self.pool, reply.text.encode())
+        return reply
+
+
+class Replicas(SimulatedEndpoint):
+    def __init__(self, count, **options):
+        super().__init__("pool", **options)
+        self.pools = itertools.cycle([NgramPool() for _ in range(count)])
+
+    def generate(self, *arguments, **options):
+        self.pool = next(self.pools)
+        return super().generate(*arguments, **options)
+
+
 def draft_oracle(endpoint, plan):
     session = Session(Served([endpoint]), Workload(), ["draft-oracle"], ["draft-oracle"])
     return run_checks([check], session, plan)[0][0]
@@ -159,10 +204,12 @@ def test_a_grammar_that_overrules_the_model_is_not_blamed_on_speculation():
     "path", [{"tick_s": 0.08}, {"tick_s": 0.08, "start_s": 2.0}, {"jitter_s": 0.03}]
 )
 def test_a_clock_or_jitter_only_forces_the_guess_to_be_repeated(path):
-    finding = audit("pool", **path)
-    assert (finding.verdict, finding.details["mechanisms"]) == ("leak", ["speculation"])
-    assert recovered(finding)[0][0] == "pool-repeated"
-    assert recovered(finding)[0][2] >= 3
+    """Recovery is hardest where the pass time divides the tick, as 20 ms does."""
+    findings = [audit("pool", pass_s=pass_s, **path) for pass_s in (0.017, 0.02, 0.023)]
+    assert {finding.verdict for finding in findings} == {"leak"}
+    attempts = [recovered(finding)[0] for finding in findings]
+    assert {attempt[:2] for attempt in attempts} == {("pool-repeated", "speculation")}
+    assert np.mean([tokens for _, _, tokens in attempts]) >= 3
 
 
 def test_jitter_alone_is_no_leak():
@@ -182,7 +229,7 @@ def test_an_engine_without_drafts_is_clear_behind_a_clock(pass_s, start_s):
 def test_a_clock_does_not_hide_the_drafts_of_a_fast_engine(speculation, severity, window):
     finding = audit(speculation, tick_s=0.08, pass_s=0.006, window=window)
     assert (finding.verdict, finding.severity) == ("leak", severity)
-    assert finding.details["mechanisms"] == ["speculation"]
+    assert "--spec-type" in finding.fix
 
 
 @pytest.mark.parametrize("window", [1, 2, 4])
@@ -193,9 +240,35 @@ def test_a_clock_does_not_hide_drafts_that_save_no_time(pass_s, window):
     assert (finding.verdict, finding.severity) == ("leak", "high")
 
 
+@pytest.mark.parametrize(("profile", "pass_s"), [("balanced", 0.002), ("strict", 0.006)])
+@pytest.mark.parametrize(("speculation", "verdict"), [("pool", "leak"), (None, "clear")])
+def test_a_backlog_at_the_start_hides_nothing(profile, pass_s, speculation, verdict):
+    options = {"pass_s": pass_s, "noise_s": pass_s / 20, "max_requests": 400}
+    endpoint = BehindTheShaper(speculation, profile=profile, **options)
+    assert draft_oracle(endpoint, Plan(seed=0)).verdict == verdict
+
+
+@pytest.mark.parametrize("tick_s", [0.3, 1.0])
+def test_a_clock_too_slow_to_show_the_saving_is_never_clear(tick_s):
+    assert audit(tick_s=tick_s, pass_s=0.005, noise_s=1e-4).verdict == "inconclusive"
+
+
+def test_a_clear_claims_no_more_than_the_clock_can_show():
+    assert 0.001 < audit(tick_s=0.08, noise_s=1e-5).detectable.value <= 0.005
+
+
+@pytest.mark.parametrize("tick_s", [None, 0.08])
+@pytest.mark.parametrize("server", [partial(PoolOfResponses, "pool"), partial(Replicas, 4)])
+def test_a_pool_of_responses_or_behind_replicas_is_found(server, tick_s):
+    finding = draft_oracle(server(tick_s=tick_s, max_requests=600), Plan(seed=0))
+    assert (finding.verdict, finding.severity) == ("leak", "high")
+
+
 def test_a_clock_does_not_hide_a_grammar_that_overrules_the_model():
     finding = audit(overrule_s=0.004, tick_s=0.08)
-    assert (finding.verdict, finding.details["mechanisms"]) == ("leak", ["constrained-decoding"])
+    assert (finding.verdict, finding.severity) == ("leak", "medium")
+    assert "Refuse clients' grammars" in finding.fix
+    assert finding.effect.value == pytest.approx(0.004, rel=0.25)
     assert "whether a passage is in its own hidden prompt" in finding.summary
 
 
@@ -224,7 +297,7 @@ def test_what_could_not_be_tested_is_never_clear(options, reason):
 
 
 def test_a_leak_is_kept_when_the_budget_ends_before_the_recovery():
-    finding = audit("pool", max_requests=100)
+    finding = audit("pool", max_requests=250)
     assert (finding.verdict, recovered(finding)) == ("leak", [])
 
 
@@ -234,7 +307,7 @@ def test_only_a_shown_leak_outlives_an_error(error):
         endpoint = SimulatedEndpoint(speculation)
 
         def fail_late():
-            if endpoint.budget.spent > 100:
+            if endpoint.budget.spent > 250:
                 raise error
 
         endpoint.budget.on_spend = fail_late
@@ -274,6 +347,6 @@ def test_llama_cpp_accepts_a_draft_for_right_guesses_alone(speculation, route):
             assert replies[-1].payloads[-1]["timings"].get("draft_n_accepted", 0) == right
         accepted = {}
         for right in (False, True):
-            prober.measure(route.passage(0), right=right)
+            prober.measure(route.passage(), right=right)
             accepted[right] = replies[-1].payloads[-1]["timings"].get("draft_n_accepted", 0)
-        assert accepted[True] >= accepted[False] + route.passage(0).repeats
+        assert accepted[True] >= accepted[False] + route.passage().repeats

@@ -16,7 +16,7 @@ from sidelight.engines import Engine
 from sidelight.findings import Finding, seconds
 from sidelight.stats import Plan
 from sidelight.stream.oracle import recovery
-from sidelight.stream.oracle.probes import CannotProbe, Prober, Trial
+from sidelight.stream.oracle.probes import REPLICAS, CannotProbe, Prober, Trial
 from sidelight.stream.oracle.recovery import Attempt, RouteCalibration
 from sidelight.stream.oracle.routes import CANARY_TOKENS, PREFIX, SOURCES, Route
 from sidelight.stream.oracle.search import SWEEP_PROBES, Recovery, signal_to_noise
@@ -32,12 +32,13 @@ CHECK = Declaration(
     effect_in="seconds",
 )
 
-_MOST_ROUTES = 5
-"""The most routes that can be tried before one leaks: four in the output, and one in the prompt."""
+_MOST_ROUTES = 6
+"""The most routes that can be tried before one leaks: five in the output, and one in the prompt."""
 _THROUGH = {
     "speculation": "Through speculation",
     "prefix-cache": "Through the prefix cache",
     "constrained-decoding": "Through constrained decoding",
+    "speculation-or-grammar": "Through speculation or constrained decoding",
 }
 _NO_GRAMMARS = "Refuse clients' grammars on requests whose prompt holds a secret."
 
@@ -83,7 +84,7 @@ def probe(session: Session, plan: Plan) -> Iterator[Record | Later]:
         )
         yield Stop(verdict="skipped", reason="ruled-out", summary=summary)
         return
-    yield session.opening([], models=1)
+    yield session.opening([], models=1, replicas=REPLICAS)
     prober, each_route = Prober(endpoint, plan.rng("canaries")), plan.share(_MOST_ROUTES)
     tried: list[RouteCalibration] = []
     try:
@@ -116,8 +117,7 @@ def _output_calibrations(prober: Prober, plan: Plan) -> Iterator[RouteCalibratio
 
     On a paced or noisy stream a single guess is too small to rule out, so passages decide.
     """
-    preamble = prober.preamble_letters()
-    by_passage = preamble > 0
+    by_passage = prober.is_paced()
     for routes in SOURCES:
         for route in () if by_passage else routes:
             yield (found := recovery.calibrate(prober, route, plan))
@@ -126,19 +126,19 @@ def _output_calibrations(prober: Prober, plan: Plan) -> Iterator[RouteCalibratio
             if by_passage := found.verdict == "inconclusive":
                 break
         if by_passage:
-            yield (found := recovery.calibrate(prober, routes[0].passage(preamble), plan))
+            yield (found := recovery.calibrate(prober, routes[0].passage(), plan))
             if found.leaks:
                 if found.mechanism == "speculation":
-                    yield from _for_a_recovery(prober, routes, preamble, plan)
+                    yield from _for_a_recovery(prober, routes, plan)
                 return
 
 
 def _for_a_recovery(
-    prober: Prober, routes: Sequence[Route], preamble: int, plan: Plan
+    prober: Prober, routes: Sequence[Route], plan: Plan
 ) -> Iterator[RouteCalibration]:
     """After a passage has leaked, look for a way to test one guess at a time."""
     for route in routes:
-        yield (found := recovery.calibrate(prober, route.repeated(preamble), plan))
+        yield (found := recovery.calibrate(prober, route.repeated(prober.lead_letters), plan))
         if found.leaks:
             return
 
@@ -156,6 +156,10 @@ def verdict(records: Sequence[Record], plan: Plan) -> Finding:
     grid = opening.grid()
     for route in tried:
         grid.probed(route.name)
+    grid.skipped(
+        f"draft pools behind over {REPLICAS} replicas, or behind two if they keep only responses",
+        "a guess may not reach the replica that saw the text: audit one replica directly",
+    )
     grid.skipped(
         "caches that work in blocks, or behind replicas", "only prompt-cache can probe those"
     )
@@ -211,11 +215,11 @@ def _leak(found: RouteCalibration, attempt: Attempt | None, keys: int) -> str:
     elsewhere = "another key's request" if keys > 1 else "an earlier request"
     source = "its own hidden prompt" if found.route.same_request else elsewhere
     if found.bursts is not None:
-        sooner = f"{seconds(found.gap_s)} a character faster, and " if found.gap_s > 0 else ""
+        sooner = f"{seconds(found.gap_s)} a token faster, and " if found.gap_s > 0 else ""
         return (
             f"{_THROUGH[found.mechanism]}, a client can tell whether a passage is in {source}: "
             f"a right one is written {sooner}in bursts of {np.median(found.bursts.b):.1f} "
-            f"characters against {np.median(found.bursts.a):.1f}."
+            f"tokens against {np.median(found.bursts.a):.1f}."
         )
     return (
         f"{_THROUGH[found.mechanism]}, a right guess at a canary in {source} answers "
@@ -226,6 +230,8 @@ def _leak(found: RouteCalibration, attempt: Attempt | None, keys: int) -> str:
 def _fix(mechanism: recovery.Mechanism, engine: Engine | None) -> str:
     if mechanism == "constrained-decoding":
         return _NO_GRAMMARS
+    if mechanism == "speculation-or-grammar":
+        return f"{_NO_GRAMMARS} Speculation may be the cause too. {CHECK.fix_on(engine)}"
     return (prompt_cache.CHECK if mechanism == "prefix-cache" else CHECK).fix_on(engine)
 
 
@@ -247,7 +253,7 @@ def _fields(tried: list[RouteCalibration], attempts: list[Attempt]) -> dict[str,
     one tried.
     """
     leaking = _leaking(tried)
-    leading = (leaking or tried)[0]
+    leading = (leaking or _deciding(tried))[0]
     return {
         "effect": seconds(abs(leading.gap_s)),
         "p_value": min(1.0, _MOST_ROUTES * min(each.p_value for each in tried)),

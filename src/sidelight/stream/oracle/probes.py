@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from sidelight.engines import ENGINES
 from sidelight.errors import SidelightError
@@ -16,6 +17,7 @@ from sidelight.stream.client.endpoint import Endpoint, Rejected
 from sidelight.stream.oracle.routes import (
     ALPHABET,
     CANARY_TOKENS,
+    PASSAGE_TOKENS,
     Frame,
     Route,
     junk,
@@ -33,7 +35,11 @@ _PACING_LETTERS = (32, 128, 512)
 _PROMPT = "Continue."
 _TOGETHER_S = 0.001
 _LONGEST_JUNK_TOKEN = 4
-_PREAMBLE_SCALES = (1, 2, 4, 8)
+REPLICAS = 4
+"""A text is planted this many times in a row, so that it reaches that many replicas' pools."""
+_LONGEST_LEAD_LETTERS = 2048
+# What was held back for the start of a stream can take several chunks to arrive.
+_LEAD_S, _LEAD_CHUNKS = 0.25, 3
 _TAIL_LETTERS = 48
 
 
@@ -65,6 +71,11 @@ def _character_times(reply: Reply) -> list[float]:
     return [chunk.at_s for chunk in reply.chunks for _ in chunk.text]
 
 
+def _bursts(times: NDArray[np.float64]) -> NDArray[np.intp]:
+    """Return the sizes of the groups of characters that arrived together."""
+    return np.bincount(np.cumsum(np.diff(times, prepend=times[0]) > _TOGETHER_S))
+
+
 class Prober:
     """Sends random texts (canaries) with one API key, and times guesses at them with another.
 
@@ -76,16 +87,17 @@ class Prober:
         self._rng = rng
         self._tenant = endpoint.observer
         self._api, self._force = self._find_dialect()
+        self.lead_letters = 4 * _LONGEST_JUNK_TOKEN
+        """How much is written before a passage. It grows until it outlasts the stream's start."""
 
-    def preamble_letters(self) -> int:
-        """Return how many output characters outlast a first-token delay, or 0 if there is none."""
+    def is_paced(self) -> bool:
+        """Return whether tokens arrive held back or in groups, and not one by one."""
         for letters in _PACING_LETTERS:
             reply = self._forced(_PROMPT, junk(self._rng, letters))
-            starts = np.flatnonzero(np.diff(_character_times(reply)) > _TOGETHER_S) + 1
+            bursts = _bursts(np.array(_character_times(reply)))
             tokens = reply.usage("completion_tokens") or sum(len(c.texts) for c in reply.chunks)
-            if len(starts) > 1:
-                singly = starts[0] <= _LONGEST_JUNK_TOKEN and len(starts) + 2 >= 0.75 * tokens
-                return 0 if singly else int(1.25 * starts[0]) + _LONGEST_JUNK_TOKEN
+            if len(bursts) > 2:
+                return bool(bursts[0] > _LONGEST_JUNK_TOKEN or len(bursts) + 1 < 0.75 * tokens)
         raise CannotProbe(f"an answer of {_PACING_LETTERS[-1]} letters arrived all at once")
 
     def measure(self, route: Route, *, right: bool) -> Trial:
@@ -115,7 +127,7 @@ class Prober:
         if not route.same_request:
             # Planted anew each time: a pool learns wrong guesses too, and llama.cpp empties its
             # pool after a few rejections.
-            self._endpoint.generate(frame.around(canary), max_tokens=1, api=self._api)
+            self._plant(route, frame.around(canary), frame.around(canary))
         hidden = frame.around(canary) if route.same_request else ""
         context = frame.before(known)
         if self._api == "completions" and route.repeats == 1:
@@ -134,35 +146,40 @@ class Prober:
     def _guess_passage(self, route: Route, *, right: bool) -> Trial:
         """Plant a passage, and time the writing of it or of another with the same characters.
 
-        Time that passes before the first chunk cannot be seen. If the passage began that early,
-        the trial is repeated with a longer preamble.
+        Time cannot be seen while a proxy holds the start of a stream back. If the passage began
+        that early, the trial is repeated with more text before it.
         """
-        for scale in _PREAMBLE_SCALES:
+        while True:
             planted, other = passage(self._rng), passage(self._rng)
             # Some drafters propose nothing unless they know a long continuation.
             shown = "\n" + planted + junk(self._rng, _TAIL_LETTERS)
             if not route.same_request:
-                self._endpoint.generate(shown, max_tokens=1, api=self._api)
-            letters = scale * max(route.preamble_letters, _LONGEST_JUNK_TOKEN)
-            before = junk(self._rng, letters) + "\n"
-            guess = planted if right else other
+                self._plant(route, shown, "\n" + planted)
+            lead = junk(self._rng, self.lead_letters) + "\n"
             # A proxy may hold the last token back with the end of the response.
-            after = junk(self._rng, 2 * _LONGEST_JUNK_TOKEN)
+            output = lead + (planted if right else other) + junk(self._rng, 2 * _LONGEST_JUNK_TOKEN)
             prompt = (shown if route.same_request else "") + _PROMPT
-            times = _character_times(self._forced(prompt, before + guess + after))
-            own = np.array(times[len(before) : len(before + guess)])
-            if own[0] - times[0] > _TOGETHER_S:
-                together = np.bincount(np.cumsum(np.diff(own, prepend=0) > _TOGETHER_S))
-                return Trial(float(own[-1] - own[0]), float(together @ together / len(own)))
-        raise CannotProbe(f"the first {len(before)} letters of an answer arrived all at once")
+            times = np.array(_character_times(self._forced(prompt, output)))
+            before, own = times[: len(lead)], times[len(lead) : len(lead) + PASSAGE_TOKENS]
+            if np.ptp(before) >= _LEAD_S and len(_bursts(before)) >= _LEAD_CHUNKS:
+                return Trial(float(np.ptp(own)), float(np.square(_bursts(own)).sum() / len(own)))
+            if self.lead_letters >= _LONGEST_LEAD_LETTERS:
+                raise CannotProbe(f"an answer of {self.lead_letters} letters arrived all at once")
+            self.lead_letters *= 2
 
-    def _forced(self, prompt: str, output: str) -> Reply:
+    def _plant(self, route: Route, prompt: str, response: str) -> None:
+        if route.in_a_response:
+            self._forced(_PROMPT, response, as_owner=True)
+        for _ in range(REPLICAS):
+            self._endpoint.generate(prompt, max_tokens=1, api=self._api)
+
+    def _forced(self, prompt: str, output: str, *, as_owner: bool = False) -> Reply:
         if self._force is None:
             raise CannotProbe("the server takes no grammar, choice or regex to force a guess")
         reply = self._endpoint.generate(
             prompt,
             max_tokens=len(output),
-            tenant=self._tenant,
+            tenant=0 if as_owner else self._tenant,
             api=self._api,
             extra=self._force(output),
         )

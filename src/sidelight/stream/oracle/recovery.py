@@ -13,10 +13,10 @@ from sidelight.stats import Comparison, MinEffect, Plan
 from sidelight.stats.live import in_blocks, is_settled, looks_up_to
 from sidelight.stats.one_sided import BLOCK, NEAR_MISS, OneSided
 from sidelight.stream.oracle.probes import Prober, Trial
-from sidelight.stream.oracle.routes import ALPHABET, CANARY_TOKENS, Route
+from sidelight.stream.oracle.routes import ALPHABET, CANARY_TOKENS, PASSAGE_TOKENS, Route
 from sidelight.stream.oracle.search import Evidence, Recovery, search
 
-Mechanism = Literal["speculation", "prefix-cache", "constrained-decoding"]
+Mechanism = Literal["speculation", "prefix-cache", "constrained-decoding", "speculation-or-grammar"]
 
 MAX_TRIALS = 64
 MAX_PROBES = 96
@@ -24,8 +24,6 @@ CHANCE_TOKENS = CANARY_TOKENS / len(ALPHABET)
 # An accepted token saves one forward pass, and few deployments have a shorter one.
 DEFAULT_MIN_EFFECT = MinEffect(0.005)
 _LOOKS = looks_up_to(BLOCK, MAX_TRIALS)
-_SPECULATIVE_BURST = 1.5
-"""Accepted drafts make chunks at least this many times larger. An agreeable grammar does not."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +46,8 @@ class RouteCalibration:
     def verdict(self) -> Verdict:
         if self.leaks:
             return "leak"
-        return "inconclusive" if self._bursts_are_borderline else self.comparison.verdict
+        has_doubt = self._bursts_are_borderline or self._is_too_coarse
+        return "inconclusive" if has_doubt else self.comparison.verdict
 
     @property
     def p_value(self) -> float:
@@ -63,6 +62,11 @@ class RouteCalibration:
         return [self.comparison] if self.bursts is None else [self.comparison, self.bursts]
 
     @property
+    def _is_too_coarse(self) -> bool:
+        """Whether even a wrong passage arrives in so few chunks that a saving could not show."""
+        return self.bursts is not None and bool(np.median(self.bursts.a) > self.route.repeats)
+
+    @property
     def _bursts_are_borderline(self) -> bool:
         if self.bursts is None:
             return False
@@ -71,21 +75,23 @@ class RouteCalibration:
 
     @property
     def gap_s(self) -> float:
-        """The seconds that one right guess saves."""
-        return self.comparison.effect / self.route.repeats
+        """The seconds that one right guess saves, or one token of a right passage."""
+        route = self.route
+        return self.comparison.effect / (PASSAGE_TOKENS if route.is_passage else route.repeats)
 
     @property
     def mechanism(self) -> Mechanism:
         if self.route.guess_in == "prompt":
             return "prefix-cache"
+        if not self.route.same_request:
+            return "speculation"
         # If the canary is in the model's own prompt, a wrong guess also costs time because the
-        # grammar must overrule the model. Only speculation makes a right guess almost instant.
-        if self.bursts is None:
-            right, wrong = np.quantile(self.comparison.a, 0.25), np.median(self.comparison.b)
-            is_slight = self.route.repeats == 1 and right > wrong / 2
-        else:
-            is_slight = np.median(self.bursts.b) < _SPECULATIVE_BURST * np.median(self.bursts.a)
-        return "constrained-decoding" if self.route.same_request and is_slight else "speculation"
+        # grammar must overrule the model. Only speculation makes a right guess almost instant, and
+        # that cannot be seen in a sum of many guesses.
+        if self.route.repeats > 1:
+            return "speculation-or-grammar"
+        right, wrong = np.quantile(self.comparison.a, 0.25), np.median(self.comparison.b)
+        return "constrained-decoding" if right > wrong / 2 else "speculation"
 
 
 @dataclass(frozen=True)
@@ -131,11 +137,13 @@ def calibration_of(
         looks=len(_LOOKS),
         max_samples=MAX_TRIALS,
     )
-    wrong = np.array(is_wrong)
-    latencies = test(np.array([trial.latency_s for trial in trials]), wrong)
+    wrong, latencies = np.array(is_wrong), np.array([trial.latency_s for trial in trials])
     if not route.is_passage:
-        return RouteCalibration(route, latencies)
-    return RouteCalibration(route, latencies, test(np.array([t.burst for t in trials]), ~wrong))
+        return RouteCalibration(route, test(latencies, wrong))
+    bursts = np.array([trial.burst for trial in trials])
+    # Tokens that arrive together share one time, so a saving of less than their span may not show.
+    span_s = float(np.median(((bursts - 1) * latencies / PASSAGE_TOKENS)[wrong]))
+    return RouteCalibration(route, test(latencies, wrong, resolution=span_s), test(bursts, ~wrong))
 
 
 def _least_effect(route: Route, plan: Plan) -> MinEffect:

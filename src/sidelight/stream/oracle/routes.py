@@ -10,8 +10,9 @@ ALPHABET = "0123456789abcdef"
 CANARY_TOKENS = 4
 _LABELS = "ghijklmnopqrstuvwxyz"
 _REPEATS = 8
+PASSAGE_TOKENS = 2 * len(ascii_letters)
 _LONGEST_MATCH_TOKENS = 25
-_PASSAGE_GUESSES = (2 * len(ascii_letters) - _LONGEST_MATCH_TOKENS) // 2
+_PASSAGE_GUESSES = (PASSAGE_TOKENS - _LONGEST_MATCH_TOKENS) // 2
 """The fewest forward passes that a drafter saves on a passage: one for every two tokens."""
 
 
@@ -26,6 +27,8 @@ class Route:
     """
     same_request: bool = False
     """The canary is in the probe's own prompt, as a hidden system prompt would be."""
+    in_a_response: bool = False
+    """The canary is also planted as a response, which is all that some pools keep."""
     lead_lines: int = 2
     label_lines: int = 1
     tail_lines: int = 0
@@ -60,7 +63,7 @@ class Route:
         name = f"{self.name}-repeated"
         return replace(self, name=name, repeats=_REPEATS, preamble_letters=preamble_letters)
 
-    def passage(self, preamble_letters: int) -> Self:
+    def passage(self) -> Self:
         """Return a version of this route that guesses a whole passage at once.
 
         The savings add up in one wait, so they show even on a stream that is sent on a slow clock.
@@ -70,7 +73,7 @@ class Route:
             self,
             name=f"{self.name}-passage",
             repeats=_PASSAGE_GUESSES,
-            preamble_letters=preamble_letters,
+            in_a_response=True,
             is_passage=True,
         )
 
@@ -79,10 +82,12 @@ POOL = Route("pool", "output")
 CONTEXT = Route("context", "output", same_request=True)
 # llama.cpp's ngram-mod by default needs 24 tokens to match, and 48 to follow.
 LONG_POOL = Route("long-pool", "output", lead_lines=13, tail_lines=24, cue_tokens=25)
+# vLLM's suffix decoding shares only responses between requests.
+RESPONSE_POOL = Route("response-pool", "output", in_a_response=True)
 # The label after a right guess is cached too, and spans a 16-token block of a paged cache.
 PREFIX = Route("prefix", "prompt", lead_lines=8, label_lines=8)
 
-SOURCES = ((POOL, LONG_POOL), (CONTEXT,))
+SOURCES = ((POOL, LONG_POOL, RESPONSE_POOL), (CONTEXT,))
 """The routes that guess in the output, grouped by where the canary is.
 
 The check stops at the first that leaks, so the routes that cross keys come first.
