@@ -189,7 +189,8 @@ def audit(layout, url, folder, checks):
 
 
 def tiny_model():
-    if not (folder := OUT / "tiny-llama").exists():
+    """It is biased against tokens that are part of a character, at which llama.cpp's chat fails."""
+    if not (folder := OUT / "tiny-text-llama").exists():
         import transformers
 
         sizes = {
@@ -201,8 +202,13 @@ def tiny_model():
         sizes |= {"num_attention_heads": 2, "num_key_value_heads": 1}
         transformers.set_seed(0)
         config = transformers.AutoConfig.from_pretrained(SMALL, **sizes)
-        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-        transformers.AutoTokenizer.from_pretrained(SMALL).save_pretrained(folder)
+        model = transformers.AutoModelForCausalLM.from_config(config)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(SMALL)
+        is_partial = ["\ufffd" in tokenizer.decode([token]) for token in range(config.vocab_size)]
+        shared_direction = model.get_input_embeddings().weight.data[:, 0]
+        shared_direction[:], shared_direction[is_partial] = 0.3, -0.3
+        model.save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
     return str(folder)
 
 
