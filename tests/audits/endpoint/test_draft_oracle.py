@@ -206,7 +206,8 @@ def test_a_grammar_that_overrules_the_model_is_not_blamed_on_speculation():
 def test_a_clock_or_jitter_only_forces_the_guess_to_be_repeated(path):
     """Recovery is hardest where the pass time divides the tick, as 20 ms does."""
     findings = [audit("pool", pass_s=pass_s, **path) for pass_s in (0.017, 0.02, 0.023)]
-    assert {finding.verdict for finding in findings} == {"leak"}
+    for finding in findings:
+        assert (finding.verdict, finding.details["mechanisms"]) == ("leak", ["speculation"])
     attempts = [recovered(finding)[0] for finding in findings]
     assert {attempt[:2] for attempt in attempts} == {("pool-repeated", "speculation")}
     assert np.mean([tokens for _, _, tokens in attempts]) >= 3

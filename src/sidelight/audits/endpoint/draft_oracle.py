@@ -250,7 +250,7 @@ def _fields(tried: list[RouteCalibration], attempts: list[Attempt]) -> dict[str,
     """Return the finding's fields that all verdicts share.
 
     The effect and the plotted samples come from the first method that leaks, or else from the first
-    one tried.
+    that counts towards the verdict.
     """
     leaking = _leaking(tried)
     leading = (leaking or _deciding(tried))[0]

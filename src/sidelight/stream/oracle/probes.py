@@ -124,11 +124,12 @@ class Prober:
     def _probe(self, route: Route, frame: Frame, canary: str, known: str, guess: str) -> Spans:
         if route.guess_in == "prompt":
             return self._guess_in_prompt(route, canary, known, guess)
+        text = frame.around(canary)
         if not route.same_request:
             # Planted anew each time: a pool learns wrong guesses too, and llama.cpp empties its
             # pool after a few rejections.
-            self._plant(route, frame.around(canary), frame.around(canary))
-        hidden = frame.around(canary) if route.same_request else ""
+            self._plant(route, text, text)
+        hidden = text if route.same_request else ""
         context = frame.before(known)
         if self._api == "completions" and route.repeats == 1:
             # The first output token comes from prefill, and is never drafted.
@@ -144,7 +145,7 @@ class Prober:
         return spans_after(self._forced(hidden + _PROMPT, output), guesses_at)
 
     def _guess_passage(self, route: Route, *, right: bool) -> Trial:
-        """Plant a passage, and time the writing of it or of another with the same characters.
+        """Plant a passage, and time the writing of it or of a new one of the same length.
 
         Time cannot be seen while a proxy holds the start of a stream back. If the passage began
         that early, the trial is repeated with more text before it.
